@@ -1,0 +1,1 @@
+"""Composable Mixture-of-Experts kernels on PyTorch and Triton."""

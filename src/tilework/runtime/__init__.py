@@ -1,0 +1,1 @@
+"""Device facts, plans, launching and errors."""

@@ -1,0 +1,49 @@
+"""The three levels of testing.
+
+A test that takes `device` runs on the CPU twins and on the GPU. Under TRITON_INTERPRET=1 only those
+tests run, and their CPU tensors go through the kernels' own source.
+"""
+
+import os
+
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", id="interpreter")]
+    if INTERPRETED
+    else [pytest.param("cpu", id="twin"), pytest.param("cuda", id="gpu", marks=pytest.mark.gpu)]
+)
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
+def dtype(request):
+    if INTERPRETED and request.param == torch.bfloat16:
+        pytest.skip("Triton's interpreter computes bf16 wrongly")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    if INTERPRETED:
+        items[:] = [
+            item
+            for item in items
+            if "device" in item.fixturenames and not item.get_closest_marker("no_interpreter")
+        ]
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
