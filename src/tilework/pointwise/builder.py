@@ -1,0 +1,108 @@
+"""Assembles a program in canonical form: no step twice, and none that the results do not need."""
+
+import torch
+
+from tilework.pointwise.primitives import COMPARISONS
+from tilework.pointwise.program import DTYPE_NAMES, DTYPES, Step, format_program
+
+# Every step is unrolled over a tile's registers, so compile time grows quickly with their number.
+MAX_STEPS = 512
+
+
+class Refusal(Exception):
+    """Why a function cannot be traced, as the rest of a sentence that starts with its name."""
+
+
+class Value:
+    """A step's result, with enough operators to write lowerings as formulas."""
+
+    def __init__(self, builder: "Builder", index: int) -> None:
+        self.builder, self.index = builder, index
+        self.dtype = builder.steps[index].dtype
+
+    @property
+    def number(self) -> float | None:
+        """What it holds, if it is a constant."""
+        step = self.builder.steps[self.index]
+        return step.number if step.op == "constant" else None
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        if dtype == self.dtype:
+            return self
+        if self.number is not None:
+            return self.builder.constant(self.number, dtype)
+        return self.builder.add(Step("cast", dtype, (self.index,)))
+
+    def like(self, other: "Value | float") -> "Value":
+        """Give a number this value's dtype."""
+        return other if isinstance(other, Value) else self.builder.constant(other, self.dtype)
+
+    def apply(self, op: str, *others: "Value | float") -> "Value":
+        operands = (self.index, *(self.like(other).index for other in others))
+        return self.builder.add(Step(op, torch.bool if op in COMPARISONS else self.dtype, operands))
+
+    def where(self, condition: "Value", otherwise: "Value | float") -> "Value":
+        operands = (condition.index, self.index, self.like(otherwise).index)
+        return self.builder.add(Step("where", self.dtype, operands))
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self.apply("add", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self.apply("sub", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self if self.like(other).number == 1 else self.apply("mul", other)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self.apply("div", other)
+
+    def __lt__(self, other: "Value | float") -> "Value":
+        return self.apply("lt", other)
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self.apply("gt", other)
+
+    def __and__(self, other: "Value") -> "Value":
+        return self.apply("bitwise_and", other)
+
+    def __xor__(self, other: "Value | float") -> "Value":
+        return self.apply("bitwise_xor", other)
+
+
+class Builder:
+    def __init__(self, dtypes: tuple[torch.dtype, ...]) -> None:
+        self.steps = [Step("input", dtype) for dtype in dtypes]
+        self.varying = set(range(len(dtypes)))  # the steps that depend on an input
+        self._indices: dict[Step, int] = {}
+
+    def add(self, step: Step) -> Value:
+        if step not in self._indices:
+            if not self.varying.isdisjoint(step.operands):
+                self.varying.add(len(self.steps))
+            self._indices[step] = len(self.steps)
+            self.steps.append(step)
+        return Value(self, self._indices[step])
+
+    def constant(self, number: float, dtype: torch.dtype) -> Value:
+        exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
+        rounded = exact.to(dtype).item()
+        literal = repr(rounded if dtype.is_floating_point else int(rounded))
+        return self.add(Step("constant", dtype, literal=literal))
+
+    def finish(self, results: list[int]) -> str:
+        needed = set(results)
+        for index, step in reversed(list(enumerate(self.steps))):
+            if index in needed or step.op == "input":
+                needed.update((index, *step.operands))
+        if len(needed) > MAX_STEPS:
+            raise Refusal(f"takes {len(needed)} steps, and the limit is {MAX_STEPS}")
+        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        steps = tuple(
+            self.steps[old]._replace(operands=tuple(renumbered[i] for i in self.steps[old].operands))
+            for old in renumbered
+        )
+        for step in steps:
+            if step.dtype not in DTYPE_NAMES:
+                raise Refusal(f"computes in {step.dtype}; use one of {', '.join(DTYPES)}")
+        return format_program(steps, tuple(renumbered[result] for result in results))

@@ -1,0 +1,78 @@
+"""Tracing under torch.compile, where Dynamo reads the function's bytecode instead of running it.
+
+Dynamo inlines the function on probe tensors, and so guards on whatever it captures. At compile time the
+nodes that this left in Dynamo's graph are copied out and recorded like any other function. Nothing uses
+the probes' results, so the compiler drops them.
+"""
+
+import operator
+import threading
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
+
+from tilework.pointwise.builder import Refusal
+from tilework.pointwise.graph import CAPTURED_TENSOR, READS_DATA
+from tilework.pointwise.record import Function, as_tensors, probe_shapes, record
+from tilework.runtime.errors import TraceError
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_mailbox = threading.local()  # a compile-time callback has no way to return a value
+
+
+def trace_in_dynamo(fn: Function, dtypes: tuple[torch.dtype, ...], name: str, width: int | None) -> str:
+    runs = []
+    for shape in probe_shapes(None if width is None else operator.index(width)):  # index() fixes a symbol
+        probes = [torch.ones(shape, dtype=dtype, device="cpu") for dtype in dtypes]
+        results = as_tensors(fn(*[probe.clone() for probe in probes]), name)
+        runs.append((probes, [result.clone() for result in results]))  # the last clone marks the end
+    comptime(_record_runs)
+    text, error = _collect()
+    if error:
+        raise TraceError(error)
+    return text
+
+
+def _record_runs(context: ComptimeContext) -> None:
+    dtypes, name = (context.get_local(local).as_python_constant() for local in ("dtypes", "name"))
+    proxies: Any = context.get_local("runs").as_proxy()
+    runs = (
+        (_extract(probes, results), probes[0].node.meta["example_value"].shape) for probes, results in proxies
+    )
+    try:
+        _mailbox.outcome = record(runs, dtypes, name), ""
+    except TraceError as error:  # raised from here, it would be reported as a bug in Dynamo
+        _mailbox.outcome = "", str(error)
+
+
+@torch.compiler.assume_constant_result
+def _collect() -> tuple[str, str]:
+    return _mailbox.outcome
+
+
+def _extract(probes: list[torch.fx.Proxy], results: list[torch.fx.Proxy]) -> GraphModule:
+    """All that Dynamo recorded between probes and results, since in-place steps are nobody's operand."""
+    graph = Graph()
+    copies = {probe.node: graph.placeholder(f"x{index}") for index, probe in enumerate(probes)}
+
+    def copy_of(node: Node) -> Any:
+        example = node.meta.get("example_value")
+        if isinstance(example, _SYMBOLS):
+            if free_unbacked_symbols(example):
+                raise Refusal(READS_DATA)
+            return guard_scalar(example)  # a captured number that Dynamo made dynamic
+        if node not in copies:
+            raise Refusal(CAPTURED_TENSOR)
+        return copies[node]
+
+    node = probes[-1].node
+    while node is not results[-1].node:
+        node = node.next
+        if not isinstance(node.meta.get("example_value"), _SYMBOLS):
+            copies[node] = graph.node_copy(node, copy_of)
+    graph.output([copies[result.node] for result in results])
+    return GraphModule({}, graph)

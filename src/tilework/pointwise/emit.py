@@ -1,0 +1,64 @@
+"""Writes a program out as a Triton device function."""
+
+import hashlib
+import linecache
+import struct
+from functools import cache
+from math import isfinite
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tilework.pointwise.primitives import PRIMITIVES
+from tilework.pointwise.program import DTYPE_NAMES, Program, Step, format_names
+from tilework.tile import math
+
+
+@cache
+def device_function(program: Program) -> Any:
+    """A `@triton.jit` function of tiles or scalars that broadcast together, for Triton and Gluon kernels.
+
+    It returns one value or a tuple, each of the arguments' common shape.
+    """
+    # Triton tells functions apart by name, within a kernel and among its arguments.
+    name = f"pointwise_{hashlib.sha256(program.text.encode()).hexdigest()[:16]}"
+    source = _source(program, name)
+    # Triton reads source through `inspect`, which finds it here. No timestamp means that it never expires.
+    filename = f"<tilework {name}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope = {"__name__": __name__, "tl": tl, "math": math, "libdevice": math.libdevice}
+    exec(compile(source, filename, "exec"), scope)
+    return triton.jit(scope[name])
+
+
+def _source(program: Program, name: str) -> str:
+    body = [f"v{index} = {_expression(step, index)}" for index, step in enumerate(program.steps)]
+    for slot, result in enumerate(program.results):
+        body.append(f"y{slot} = v{result}")
+        body += [f"y{slot} = tl.broadcast(y{slot}, v{unused})[0]" for unused in program.unused_by(result)]
+    body.append("return " + ", ".join(f"y{slot}" for slot in range(len(program.results))))
+    parameters = ", ".join(f"x{index}" for index in range(len(program.inputs)))
+    return f"def {name}({parameters}):\n" + "".join(f"    {line}\n" for line in body)
+
+
+def _expression(step: Step, index: int) -> str:
+    dtype = "tl.int1" if step.dtype == torch.bool else f"tl.{DTYPE_NAMES[step.dtype]}"
+    match step.op:
+        case "input":
+            return f"tl.cast(x{index}, {dtype})"
+        case "constant":
+            return f"tl.cast({_literal(step)}, {dtype})"
+        case "cast":
+            return f"{format_names(step.operands)}.to({dtype})"
+        case _:
+            return PRIMITIVES[step.op].source.format(*(f"v{operand}" for operand in step.operands))
+
+
+def _literal(step: Step) -> str:
+    if isfinite(step.number) and step.literal != "-0.0":
+        return step.literal
+    # Infinities and NaN have no literal, and Triton drops the sign of a zero.
+    (bits,) = struct.unpack("i", struct.pack("f", step.number))
+    return f"tl.cast({bits}, tl.float32, bitcast=True)"

@@ -1,0 +1,1 @@
+"""The device-side vocabulary that kernels are written in."""
