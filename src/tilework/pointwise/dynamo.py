@@ -19,7 +19,7 @@ from tilework.pointwise.graph import CAPTURED_TENSOR, READS_DATA
 from tilework.pointwise.record import Function, as_tensors, probe_shapes, record
 from tilework.runtime.errors import TraceError
 
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 
 _mailbox = threading.local()  # a compile-time callback has no way to return a value
 
@@ -41,10 +41,11 @@ def _record_runs(context: ComptimeContext) -> None:
     dtypes, name = (context.get_local(local).as_python_constant() for local in ("dtypes", "name"))
     proxies: Any = context.get_local("runs").as_proxy()
     runs = (
-        (_extract(probes, results), probes[0].node.meta["example_value"].shape) for probes, results in proxies
+        (_extract(probes, results), _fixed(_example(probes[0].node).shape)) for probes, results in proxies
     )
     try:
-        _mailbox.outcome = record(runs, dtypes, name), ""
+        with torch._guards.tracing(None):  # or make_fx would borrow Dynamo's fake mode and its symbols
+            _mailbox.outcome = record(runs, dtypes, name), ""
     except TraceError as error:  # raised from here, it would be reported as a bug in Dynamo
         _mailbox.outcome = "", str(error)
 
@@ -60,11 +61,8 @@ def _extract(probes: list[torch.fx.Proxy], results: list[torch.fx.Proxy]) -> Gra
     copies = {probe.node: graph.placeholder(f"x{index}") for index, probe in enumerate(probes)}
 
     def copy_of(node: Node) -> Any:
-        example = node.meta.get("example_value")
-        if isinstance(example, _SYMBOLS):
-            if free_unbacked_symbols(example):
-                raise Refusal(READS_DATA)
-            return guard_scalar(example)  # a captured number that Dynamo made dynamic
+        if isinstance(_example(node), _SYMBOLIC):
+            return _fixed(_example(node))
         if node not in copies:
             raise Refusal(CAPTURED_TENSOR)
         return copies[node]
@@ -72,7 +70,18 @@ def _extract(probes: list[torch.fx.Proxy], results: list[torch.fx.Proxy]) -> Gra
     node = probes[-1].node
     while node is not results[-1].node:
         node = node.next
-        if not isinstance(node.meta.get("example_value"), _SYMBOLS):
+        if not isinstance(_example(node), _SYMBOLIC):
             copies[node] = graph.node_copy(node, copy_of)
     graph.output([copies[result.node] for result in results])
     return GraphModule({}, graph)
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _fixed(value: Any) -> Any:
+    """The present value of a number or shape that Dynamo made dynamic. A change will recompile."""
+    if free_unbacked_symbols(value):
+        raise Refusal(READS_DATA)
+    return tuple(map(guard_scalar, value)) if isinstance(value, torch.Size) else guard_scalar(value)

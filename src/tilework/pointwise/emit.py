@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilework.pointwise.primitives import PRIMITIVES
+from tilework.pointwise.primitives import COMPARISONS, PRIMITIVES
 from tilework.pointwise.program import DTYPE_NAMES, Program, Step, format_names
 from tilework.tile import math
 
@@ -52,8 +52,11 @@ def _expression(step: Step, index: int) -> str:
             return f"tl.cast({_literal(step)}, {dtype})"
         case "cast":
             return f"{format_names(step.operands)}.to({dtype})"
-        case _:
-            return PRIMITIVES[step.op].source.format(*(f"v{operand}" for operand in step.operands))
+    expression = PRIMITIVES[step.op].source.format(*(f"v{operand}" for operand in step.operands))
+    if step.op in COMPARISONS and triton.knobs.runtime.interpret:
+        # The interpreter would broadcast a comparison of two scalars in their dtype, not as a boolean.
+        return f"tl.where({expression}, True, False)"
+    return expression
 
 
 def _literal(step: Step) -> str:

@@ -32,8 +32,11 @@ _MOVES = {
 }
 _RESHAPES = {"view", "_unsafe_view"}
 _COPIES = {"clone", "alias", "detach", "lift_fresh_copy", "_to_copy", "convert_element_type"}
-# The number that each fills with, or else the position of that number among its arguments.
-_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_FILLS = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "empty_like"), 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
+}
+# These take the number to fill with as an argument, at this position.
 _FILL_ARGUMENTS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 # These return booleans, but look at their operands as they are.
 _PREDICATES = {*COMPARISONS, "isnan", "signbit", "logical_and", "logical_or", "logical_xor", "logical_not"}
@@ -78,7 +81,7 @@ class _Lowerer:
     def _call(self, node: Any) -> Any:
         name, example = _name(node), node.meta.get("val")
         args, kwargs = map_arg((node.args, node.kwargs), self.labels.__getitem__)
-        if name in _RESHAPES:
+        if name in _RESHAPES and example.dtype == node.args[0].meta["val"].dtype:
             self.moves["view"] = None
             return args[0].reshape(example.shape)
         if name in _MOVES:

@@ -28,7 +28,15 @@ _DECOMPOSED = (
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return dict(get_decompositions([getattr(torch.ops.aten, name) for name in _DECOMPOSED]))
+    aten = torch.ops.aten
+    stock = get_decompositions([getattr(aten, name) for name in _DECOMPOSED])
+    return {**stock, aten.rrelu_with_noise.default: _rrelu}
+
+
+def _rrelu(
+    x: torch.Tensor, noise: torch.Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
+) -> Any:
+    return NotImplemented if training else torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
 
 
 def _primitive(op: str) -> Lowering:
