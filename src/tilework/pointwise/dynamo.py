@@ -44,8 +44,7 @@ def _record_runs(context: ComptimeContext) -> None:
         (_extract(probes, results), _fixed(_example(probes[0].node).shape)) for probes, results in proxies
     )
     try:
-        with torch._guards.tracing(None):  # or make_fx would borrow Dynamo's fake mode and its symbols
-            _mailbox.outcome = record(runs, dtypes, name), ""
+        _mailbox.outcome = record(runs, dtypes, name), ""
     except TraceError as error:  # raised from here, it would be reported as a bug in Dynamo
         _mailbox.outcome = "", str(error)
 
@@ -83,5 +82,5 @@ def _example(node: Node) -> Any:
 def _fixed(value: Any) -> Any:
     """The present value of a number or shape that Dynamo made dynamic. A change will recompile."""
     if free_unbacked_symbols(value):
-        raise Refusal(READS_DATA)
+        raise Refusal(READS_DATA.format("item"))
     return tuple(map(guard_scalar, value)) if isinstance(value, torch.Size) else guard_scalar(value)

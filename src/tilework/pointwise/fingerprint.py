@@ -50,7 +50,7 @@ def fingerprint(fn: Callable[..., Any]) -> Hashable | None:
 
 class _Summary:
     def __init__(self) -> None:
-        self.parts: list[Hashable] = []
+        self.parts: list[object] = []
         # Holding each object keeps its id from being reused by a temporary, such as a bound method.
         self.seen: dict[int, tuple[int, object]] = {}
 

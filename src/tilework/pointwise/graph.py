@@ -24,7 +24,7 @@ from tilework.pointwise.lowerings import LOWERINGS
 from tilework.pointwise.primitives import COMPARISONS
 
 CAPTURED_TENSOR = "captures a tensor or parameter; pass it as an operand, or capture a Python number"
-READS_DATA = "branches on a tensor's data or reads it (if, bool, item); use torch.where"
+READS_DATA = "branches on a tensor's data or reads it (with {}); use torch.where and torch's functions"
 
 _MOVES = {
     *("cat", "stack", "split", "split_with_sizes", "unbind", "slice", "select", "flip", "roll", "repeat"),
@@ -80,6 +80,8 @@ class _Lowerer:
 
     def _call(self, node: Any) -> Any:
         name, example = _name(node), node.meta.get("val")
+        if isinstance(example, torch.Tensor) and example.is_complex():
+            raise Refusal(f"uses {name} on complex numbers")
         args, kwargs = map_arg((node.args, node.kwargs), self.labels.__getitem__)
         if name in _RESHAPES and example.dtype == node.args[0].meta["val"].dtype:
             self.moves["view"] = None
@@ -99,8 +101,6 @@ class _Lowerer:
             return self._fill(_FILLS[name] if name in _FILLS else args[_FILL_ARGUMENTS[name]], example)
         if name in LOWERINGS:
             return self._elementwise(node)
-        if name == "_local_scalar_dense":
-            raise Refusal(READS_DATA)
         raise Refusal(f"uses {name}, which is not an elementwise operation that Tilework can lower")
 
     def _fill(self, number: float, example: torch.Tensor) -> torch.Tensor:

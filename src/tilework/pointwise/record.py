@@ -1,11 +1,13 @@
 """Runs a function on fake tensors and records what it does, as a program."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilework.pointwise.builder import Refusal
 from tilework.pointwise.graph import READS_DATA, lower_graph
@@ -14,6 +16,8 @@ from tilework.runtime.errors import TraceError
 
 Function = Callable[..., Any]
 Shape = tuple[int, int]
+
+_READS = {"__bool__", "__int__", "__index__", "__float__", "__array__", "item", "numpy", "tolist"}
 
 
 def probe_shapes(width: int | None) -> tuple[Shape, Shape]:
@@ -24,8 +28,7 @@ def probe_shapes(width: int | None) -> tuple[Shape, Shape]:
 def record(runs: Iterable[tuple[Function, Shape]], dtypes: tuple[torch.dtype, ...], name: str) -> str:
     """The one program that all of the runs compute."""
     try:
-        # The caller's modes must not change what is recorded.
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), torch.device("cpu"):
+        with _isolated():
             texts = {lower_graph(_to_graph(fn, dtypes, shape, name), dtypes, shape) for fn, shape in runs}
         if len(texts) > 1:
             raise Refusal("depends on its arguments' shape, or changes from call to call")
@@ -34,26 +37,48 @@ def record(runs: Iterable[tuple[Function, Shape]], dtypes: tuple[torch.dtype, ..
     return texts.pop()
 
 
-def as_tensors(result: object, name: str) -> list[torch.Tensor]:
+def as_tensors(result: Any, name: str) -> list[torch.Tensor]:
     results = list(result) if isinstance(result, (tuple, list)) else [result]
     if not results or not all(isinstance(item, torch.Tensor) for item in results):
         raise TraceError(f"Cannot trace {name}: it must return a tensor or a tuple of tensors.")
     return results
 
 
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Keep the caller's modes from changing what is recorded, and the recording out of the caller's trace."""
+    with (
+        _disable_current_modes(),
+        torch._guards.tracing(None),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.device("cpu"),
+    ):
+        yield
+
+
+class _RefuseReads(TorchFunctionMode):
+    """Data that reached Python would be recorded as a constant, and a probe's data is garbage."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in _READS:
+            raise Refusal(READS_DATA.format(func.__name__))
+        return func(*args, **(kwargs or {}))
+
+
 def _to_graph(fn: Function, dtypes: tuple[torch.dtype, ...], shape: Shape, name: str) -> torch.fx.GraphModule:
     def call(*probes: torch.Tensor) -> list[torch.Tensor]:
-        return as_tensors(fn(*(probe.clone() for probe in probes)), name)  # it may work in place
+        with _RefuseReads():
+            return as_tensors(fn(*(probe.clone() for probe in probes)), name)  # it may work in place
 
     recorder = make_fx(
         torch.func.functionalize(call), decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True
     )
     try:
         return recorder(*(torch.empty(shape, dtype=dtype) for dtype in dtypes))
-    except TraceError:
+    except (Refusal, TraceError):
         raise
-    except GuardOnDataDependentSymNode as error:
-        raise Refusal(READS_DATA) from error
     except Exception as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise Refusal(f"fails on {len(dtypes)} argument(s) of shape {shape}: {reason}") from error
