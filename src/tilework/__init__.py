@@ -1,1 +1,23 @@
 """Composable Mixture-of-Experts kernels on PyTorch and Triton."""
+
+from tilework.moe.experts import Experts
+from tilework.moe.layer import fused_moe, moe_layer
+from tilework.moe.policy import MoePolicy
+from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.routing.api import route, topk_softmax
+from tilework.ops.routing.policy import RoutingPolicy
+from tilework.ops.sorting.policy import SortingPolicy
+from tilework.runtime.explain import explain
+
+__all__ = [
+    "Experts",
+    "GemmPolicy",
+    "MoePolicy",
+    "RoutingPolicy",
+    "SortingPolicy",
+    "explain",
+    "fused_moe",
+    "moe_layer",
+    "route",
+    "topk_softmax",
+]

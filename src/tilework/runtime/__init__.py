@@ -1,1 +1,1 @@
-"""Device facts, plans, launching and errors."""
+"""What every operator stands on: device facts, plans, launching and errors."""

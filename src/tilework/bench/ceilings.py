@@ -1,0 +1,44 @@
+"""The fastest that a GPU reads memory and multiplies, and the floor that this puts under a time."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from tilework.bench.timing import Contender, measure
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: float  # in bf16
+
+    def floor_microseconds(self, bytes_read: int, flops: int) -> float:
+        return max(bytes_read / self.bytes_per_second, flops / self.flops_per_second) * 1e6
+
+
+# Best rates seen, from a Triton sum over 2 GiB and cuBLAS at 8192^3. Fixed, so floors agree between runs.
+_KNOWN_CARDS = {"NVIDIA H100 80GB HBM3": Ceilings(3.22e12, 797e12)}
+
+
+@functools.cache
+def ceilings_of(gpu: torch.device) -> Ceilings:
+    return _KNOWN_CARDS.get(torch.cuda.get_device_name(gpu)) or measure_ceilings(gpu)
+
+
+def measure_ceilings(gpu: torch.device) -> Ceilings:
+    """What PyTorch's own sum and matmul reach, which a tuned kernel may beat by a few percent."""
+    side = 4096
+    matrix = torch.randn(side, side, dtype=torch.bfloat16, device=gpu)
+    gibibyte = torch.ones(2**28, dtype=torch.float32, device=gpu)
+    return Ceilings(
+        bytes_per_second=gibibyte.nbytes / _seconds(gibibyte.sum, gpu),
+        flops_per_second=2 * side**3 / _seconds(lambda: matrix @ matrix.T, gpu),
+    )
+
+
+def _seconds(call: Contender, gpu: torch.device) -> float:
+    result = measure({"probe": call}, device=gpu)["probe"]
+    if result.microseconds is None:
+        raise RuntimeError(f"Cannot measure the GPU's ceilings: {result.failure}")
+    return result.microseconds / 1e6

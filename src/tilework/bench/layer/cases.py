@@ -1,0 +1,74 @@
+"""The layer's shapes, their random weights, and what a call has to cost."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class Weights(NamedTuple):
+    gate_up: torch.Tensor  # [E, 2I, H], gate rows first
+    down: torch.Tensor  # [E, H, I]
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    experts: int
+    k: int
+    hidden: int
+    intermediate: int
+
+    @property
+    def expert_parameters(self) -> int:
+        return 3 * self.hidden * self.intermediate
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return self.experts * self.expert_parameters * dtype.itemsize
+
+    def flops(self, tokens: int) -> int:
+        return 2 * tokens * self.k * self.expert_parameters
+
+    def bound_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        """A call's two intermediates and its output."""
+        return tokens * (self.k * self.intermediate + self.k * self.hidden + self.hidden) * dtype.itemsize
+
+    def random_weights(self, dtype: torch.dtype, generator: torch.Generator) -> Weights:
+        def projection(outputs: int, inputs: int) -> torch.Tensor:
+            weight = torch.empty(self.experts, outputs, inputs, dtype=dtype, device=generator.device)
+            return weight.normal_(std=inputs**-0.5, generator=generator)
+
+        return Weights(
+            projection(2 * self.intermediate, self.hidden), projection(self.hidden, self.intermediate)
+        )
+
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("mixtral", 8, 2, 4096, 14336),  # Mixtral-8x7B
+        Shape("qwen3", 128, 8, 2048, 768),  # Qwen3-30B-A3B
+        Shape("olmoe", 64, 8, 2048, 1024),  # OLMoE-1B-7B
+        Shape("dsv3", 256, 8, 7168, 256),  # one of DeepSeek-V3's eight tensor-parallel shards
+        Shape("granite", 32, 8, 1024, 512),  # Granite-3.1-1B-A400M
+    )
+}
+
+DEFAULT_MODELS = {"cuda": ("mixtral", "qwen3", "olmoe", "dsv3"), "cpu": ("granite",)}
+DEFAULT_TOKENS = {"cuda": (1, 16, 128, 1024, 8192), "cpu": (1, 16, 128)}
+
+
+def parse_shape(text: str) -> Shape:
+    """A model's name, or four sizes such as 72x4x1024x352."""
+    if text in SHAPES:
+        return SHAPES[text]
+    if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){3}", text):
+        shape = Shape(text, *map(int, text.split("x")))
+        if shape.k > shape.experts:
+            raise ValueError(f"{text} sends each token to {shape.k} experts, but has only {shape.experts}.")
+        return shape
+    raise ValueError(
+        f"No model is named {text}: try {', '.join(SHAPES)}, "
+        "or give experts, top-k, hidden and intermediate sizes, as in 72x4x1024x352."
+    )

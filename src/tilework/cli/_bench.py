@@ -1,0 +1,99 @@
+"""`tilework bench`: time Tilework beside its peers. Bare, it times the layer."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilework.cli._terminal import DeviceOption, fail, print_table, resolve_device, with_progress
+
+if TYPE_CHECKING:
+    from tilework.bench.report import Cell, Report
+
+app = typer.Typer()
+
+JsonOption = Annotated[Path | None, typer.Option("--json", help="Write the results here, after every cell.")]
+
+
+@app.callback(invoke_without_command=True)
+def layer(
+    context: typer.Context,
+    models: Annotated[
+        str | None,
+        typer.Option(
+            help="Any of mixtral,qwen3,olmoe,dsv3,granite, or experts, top-k, hidden and intermediate sizes "
+            "as in 72x4x1024x352. Default: the first four on a GPU, granite on a CPU."
+        ),
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(help="Default: 1,16,128,1024,8192 on a GPU, 1,16,128 on a CPU.")
+    ] = None,
+    peers: Annotated[
+        str | None, typer.Option(help="Any of vllm,vllm-tuned,transformers, or none. Default: all.")
+    ] = None,
+    json_path: JsonOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Time the bf16 MoE layer beside the peers that are installed.
+
+    Every contender gets the same inputs, and its output is checked. Lists are separated by commas.
+    """
+    if context.invoked_subcommand is not None:
+        return
+    from tilework.bench.layer.cases import DEFAULT_MODELS, DEFAULT_TOKENS, parse_shape
+    from tilework.bench.layer.contenders import PEERS, build_tilework, find_peers
+    from tilework.bench.layer.grid import time_shape
+    from tilework.bench.machine import device_name, installed_versions
+    from tilework.bench.report import OURS, Report
+
+    target = resolve_device(device)
+    try:
+        shapes = [parse_shape(name) for name in _split(models) or DEFAULT_MODELS[target.type]]
+        token_counts = [_parse_count(text) for text in _split(tokens)] or DEFAULT_TOKENS[target.type]
+        present, absent = find_peers([] if peers == "none" else _split(peers) or PEERS, target)
+    except ValueError as error:
+        fail(error)
+
+    builders = {OURS: build_tilework, **present}
+    report = Report(device_name(target), installed_versions(), absent)
+    method = "in a CUDA graph" if target.type == "cuda" else "by the wall clock"
+    typer.echo(f"The MoE layer in bfloat16 on {report.device}: microseconds a call, {method}.")
+    cells = (cell for shape in shapes for cell in time_shape(shape, token_counts, builders, target))
+    _fill_and_show(report, cells, len(shapes) * len(token_counts), json_path)
+
+
+def _fill_and_show(report: "Report", cells: Iterable["Cell"], total: int, json_path: Path | None) -> None:
+    """Run any benchmark's cells. A run that is cut short still shows and saves those it finished."""
+    _save(report, json_path)  # a bad path should fail before the timing, not after
+    try:
+        for cell in with_progress(cells, total, "Timing"):
+            report.cells.append(cell)
+            _save(report, json_path)
+    except MemoryError as error:
+        fail(error)
+    finally:
+        if report.cells:
+            typer.echo("Beside a peer's time is its ratio to ours: above 1x, Tilework is faster.\n")
+            print_table(report.table())
+            typer.echo("\n".join(["", *report.mean_lines(), *report.problem_lines()]))
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _save(report: "Report", path: Path | None) -> None:
+    if path is not None:
+        try:
+            report.write_json(path)
+        except OSError as error:
+            fail(f"Cannot write {path}: {error.strerror}.")
+
+
+def _split(text: str | None) -> list[str]:
+    return [part.strip() for part in (text or "").split(",") if part.strip()]
+
+
+def _parse_count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(f"--tokens takes positive whole numbers, not {text}.")
+    return int(text)

@@ -1,0 +1,98 @@
+"""`tilework generate`: stream a transformers model's answer."""
+
+import itertools
+import statistics
+import sys
+import time
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilework.cli._terminal import DeviceOption, fail, resolve_device
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
+
+
+class Dtype(StrEnum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, or a folder.")],
+    prompt: Annotated[str, typer.Argument(help="Sent through the model's chat template, if it has one.")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    device: DeviceOption = None,
+    experts: Annotated[
+        str, typer.Option(help="To compare, name a stock implementation such as eager or grouped_mm.")
+    ] = "tilework",
+) -> None:
+    """Stream an MoE model's answer, then its speed.
+
+    Decoding is greedy. The answer goes to standard output, and everything else to standard error.
+    """
+    import torch
+
+    target = resolve_device(device)
+    try:
+        from tilework.hf._loading import load
+    except ImportError as error:
+        fail(error)
+    if not sys.stderr.isatty():
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
+
+    try:
+        network, tokenizer = load(model, experts, getattr(torch, dtype) if dtype else None, target)
+    except ValueError as error:
+        fail(error)
+    inputs = _encode(tokenizer, prompt).to(target)
+    first, *later = _stream_answer(network, tokenizer, inputs, max_tokens)
+
+    summary = f"Experts: {experts}, on {target}. First token after {first:.2f} s"
+    if later:
+        # The median, because the first steps on a GPU may compile kernels.
+        summary += f", then {len(later)} more at {1 / statistics.median(later):.1f} tokens/s"
+    typer.echo(f"\n{summary}.", err=True)
+
+
+def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str) -> "BatchEncoding":
+    if tokenizer.chat_template:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    if inputs["input_ids"].numel() == 0:
+        fail("The model's tokenizer finds no tokens in the prompt.")
+    return inputs
+
+
+def _stream_answer(
+    model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", inputs: "BatchEncoding", max_tokens: int
+) -> list[float]:
+    """Print the answer as it comes, and return the seconds that each token took."""
+    from transformers import TextStreamer
+
+    arrivals: list[float] = []  # the prompt's, then each new token's
+
+    class TimedStreamer(TextStreamer):
+        def put(self, value: "torch.Tensor") -> None:
+            arrivals.append(time.perf_counter())
+            super().put(value)
+
+    model.generate(
+        input_ids=inputs["input_ids"],
+        attention_mask=inputs.get("attention_mask"),
+        max_new_tokens=max_tokens,
+        do_sample=False,
+        num_beams=1,
+        streamer=TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+    )
+    return [end - start for start, end in itertools.pairwise(arrivals)]

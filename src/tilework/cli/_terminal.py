@@ -1,0 +1,57 @@
+"""What the subcommands share: the device option, one-sentence errors, progress and tables.
+
+Text goes out through `typer.echo` or as Rich `Text`, never as a string that Rich would read as markup.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+if TYPE_CHECKING:
+    import torch
+
+Item = TypeVar("Item")
+
+DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+
+
+def fail(sentence: object) -> NoReturn:
+    typer.echo(str(sentence), err=True)
+    raise typer.Exit(1)
+
+
+def resolve_device(name: str | None) -> "torch.device":
+    import torch
+
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    if name is None or (name == "cuda" and gpus):
+        return torch.device("cuda", torch.cuda.current_device()) if gpus else torch.device("cpu")
+    if name not in ("cpu", *gpus):
+        fail(f"This machine has no device {name}: try {', '.join(['cpu', *gpus])}.")
+    return torch.device(name)
+
+
+def with_progress(items: Iterable[Item], total: int, description: str) -> Iterable[Item]:
+    """Yield the items under a progress bar, which is drawn only on a terminal."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield from items
+        return
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    # Redrawn between items only: a refreshing thread would compete with the code being timed.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task(description, total=total)
+        for item in items:
+            yield item
+            progress.update(task, advance=1, refresh=True)
+
+
+def print_table(table: Table) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 120
+    console.print(table)

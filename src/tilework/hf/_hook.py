@@ -1,0 +1,90 @@
+"""The function that a transformers experts module calls in place of its own forward."""
+
+import inspect
+from typing import Any, NoReturn
+
+import torch
+from transformers.integrations.moe import use_experts_implementation
+
+from tilework.moe.experts import ExpertWeights
+from tilework.moe.layer import run_experts
+from tilework.pointwise import trace
+
+# An nn.Module that `use_experts_implementation` has given layout flags and a gate.
+ExpertsModule = Any
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_SUPPORTED_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+
+# Read from the decorator, so that a flag from a later transformers is refused instead of ignored.
+_UNSUPPORTED_FLAG_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in ("experts_class", "experts_interface", *_SUPPORTED_FLAGS)
+}
+
+
+def experts_forward(
+    module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    """Sum each token's chosen experts. The argument names are those that models pass by keyword."""
+    experts = read_experts(module)
+    # Under autocast, activations can arrive in another dtype than the weights'.
+    x = hidden_states.to(experts.down.dtype)
+    return run_experts(x, experts, top_k_weights, top_k_index).to(hidden_states.dtype)
+
+
+def refuse_fp8_experts(module: ExpertsModule, *args: object, **kwargs: object) -> NoReturn:
+    raise _refusal(module, "its weights are quantised to FP8")
+
+
+def read_experts(module: ExpertsModule) -> ExpertWeights:
+    """View the module's weights as they are now. Nothing is kept, so nothing can go stale."""
+    for flag, default in _UNSUPPORTED_FLAG_DEFAULTS.items():
+        if getattr(module, flag, default) != default:
+            raise _refusal(module, f"it sets {flag}={getattr(module, flag)}")
+
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    gate_up, down = _projection(module, first), _projection(module, "down_proj")
+    return ExpertWeights(
+        gate_up=gate_up,
+        down=down,
+        gate_up_bias=getattr(module, f"{first}_bias") if module.has_bias else None,
+        down_bias=module.down_proj_bias if module.has_bias else None,
+        activation=_trace_activation(module, width=down.shape[-1]),
+        gated=module.has_gate,
+        interleaved=module.has_gate and not module.is_concatenated,
+    )
+
+
+def _projection(module: ExpertsModule, name: str) -> torch.Tensor:
+    """The named weight as [experts, outputs, inputs]."""
+    weight = getattr(module, name, None)
+    if not isinstance(weight, torch.Tensor):
+        raise _refusal(module, f"it has no tensor named {name}")
+    if weight.dtype not in _DTYPES:
+        raise _refusal(module, f"its {name} is {weight.dtype}, not unquantised bfloat16, float16 or float32")
+    return weight.mT if module.is_transposed else weight
+
+
+def _trace_activation(module: ExpertsModule, width: int) -> str:
+    owner = type(module).__name__
+    if not module.has_gate:
+        return trace(module.act_fn, (torch.float32,), name=f"{owner}.act_fn", width=width)
+
+    # A model's gate takes both projections joined as its weights are, and takes them apart itself.
+    def concatenated(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return module._apply_gate(torch.cat([gate, up], -1))
+
+    def interleaved(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return module._apply_gate(torch.stack([gate, up], -1).flatten(-2))
+
+    activation = concatenated if module.is_concatenated else interleaved
+    return trace(activation, (torch.float32, torch.float32), name=f"{owner}._apply_gate", width=width)
+
+
+def _refusal(module: ExpertsModule, reason: str) -> ValueError:
+    return ValueError(
+        f"Tilework cannot run {type(module).__name__} because {reason}; "
+        "choose a stock experts implementation, such as eager."
+    )

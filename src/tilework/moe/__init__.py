@@ -1,0 +1,1 @@
+"""The Mixture-of-Experts layer, composed from the operators."""

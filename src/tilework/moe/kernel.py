@@ -1,0 +1,68 @@
+"""The kernels that only the layer needs: routing fused with the sort, and the sum over a token's routes."""
+
+import triton
+import triton.language as tl
+
+from tilework.ops.routing.kernel import route_block
+from tilework.ops.routing.pipeline import Router, RowTiling
+from tilework.ops.sorting.epilogue import CompactLayout, Ranked, write_compact
+from tilework.ops.sorting.kernel import store_histogram
+from tilework.ops.sorting.pipeline import Chunks, Routes, keep_valid
+from tilework.runtime.buffer import Buffer
+from tilework.tile.order import await_previous_kernel
+from tilework.tile.scan import rank_among_equals
+from tilework.tile.window import Matrix, addresses
+
+
+@triton.jit
+def route_and_sort_kernel(
+    router: Router,
+    weights: Matrix,
+    ids: Matrix,
+    tiling: RowTiling,
+    routes: Routes,
+    chunks: Chunks,
+    layout: CompactLayout | None,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A block's routes are one chunk of the sort. It counts them, or places them if there is no other."""
+    await_previous_kernel(OVERLAP)
+    numbers, chosen, exists = route_block(router, weights, ids, tiling)
+    numbers, exists = numbers.ravel(), exists.ravel()
+    experts, valid = keep_valid(routes, chosen.ravel(), exists)
+    if layout is None:
+        store_histogram(routes, chunks, experts, valid)
+    else:
+        chunk = Ranked(numbers, experts, rank_among_equals(tl.where(valid, experts, -1)), exists, valid)
+        write_compact(layout, routes, chunk, tl.histogram(experts, routes.bins, valid))
+
+
+@triton.jit
+def weighted(accumulator: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return accumulator * weight
+
+
+@triton.jit
+def combine_kernel(
+    weighted_routes: Matrix,
+    sorted_rows: Buffer,
+    out: Matrix,
+    hidden: int,
+    K: tl.constexpr,
+    SCATTERED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Add a token's routes in the order of their slots, so that the sum's bits never vary."""
+    await_previous_kernel(OVERLAP)
+    blocks = tl.cdiv(hidden, WIDTH)
+    token = tl.program_id(0) // blocks
+    columns = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)
+    total = tl.zeros((WIDTH,), tl.float32)
+    for slot in tl.range(K, loop_unroll_factor=8):
+        route = token * K + slot
+        row = tl.load(sorted_rows + route)
+        # A skipped route has no sorted row. Whatever is read in its place is dropped.
+        source = addresses(weighted_routes, route if SCATTERED else tl.maximum(row, 0), columns)
+        total += tl.where(row >= 0, tl.load(source, columns < hidden).to(tl.float32), 0.0)
+    tl.store(addresses(out, token, columns), total, columns < hidden)

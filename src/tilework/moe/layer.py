@@ -1,0 +1,64 @@
+"""`fused_moe` and `moe_layer`."""
+
+import torch
+
+from tilework.moe.experts import Experts, ExpertWeights
+from tilework.moe.plan import layer_launches
+from tilework.moe.policy import MoePolicy, choose_moe_policy
+from tilework.moe.problem import GivenRoutesProblem, LogitsProblem
+from tilework.moe.twin import fused_moe_on_cpu, moe_layer_on_cpu
+from tilework.ops.routing.api import routing_arguments
+from tilework.runtime.checks import check_shape, check_type
+from tilework.runtime.operator import Operator
+from tilework.runtime.rows import as_rows, call_on_rows
+
+_FUSED_MOE = Operator("fused_moe", GivenRoutesProblem, MoePolicy, choose_moe_policy, layer_launches, fused_moe_on_cpu)
+_MOE_LAYER = Operator("moe_layer", LogitsProblem, MoePolicy, choose_moe_policy, layer_launches, moe_layer_on_cpu)
+
+
+def fused_moe(
+    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, *, policy: MoePolicy | None = None
+) -> torch.Tensor:
+    """For each token of `x` [..., hidden], sum `weights[slot] * expert[ids[slot]](token)` over its slots.
+
+    `weights` and `ids` are [..., k]. An id outside the experts is skipped, and a repeated one counts each time.
+    """
+    check_type("experts", experts, Experts)
+    return run_experts(x, experts.traced(), weights, ids, policy=policy)
+
+
+def run_experts(
+    x: torch.Tensor,
+    experts: ExpertWeights,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    *,
+    policy: MoePolicy | None = None,
+) -> torch.Tensor:
+    """`fused_moe` for experts that live in someone else's module."""
+    arguments = (as_rows("x", x), *experts, as_rows("weights", weights).contiguous(), as_rows("ids", ids))
+    check_shape("ids", ids, (*x.shape[:-1], "k"))
+    check_shape("weights", weights, ids.shape)
+    return call_on_rows(_FUSED_MOE, arguments, x.shape[:-1], None, policy)[0]
+
+
+def moe_layer(
+    x: torch.Tensor,
+    logits: torch.Tensor,
+    experts: Experts,
+    k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = False,
+    bias: torch.Tensor | None = None,
+    groups: int = 1,
+    keep_groups: int = 1,
+    scale: float = 1.0,
+    policy: MoePolicy | None = None,
+) -> torch.Tensor:
+    """`fused_moe(x, experts, *route(logits, k, ...))`, with the routing fused into the sort."""
+    check_type("experts", experts, Experts)
+    routing = routing_arguments(logits, k, score, renormalize, bias, groups, keep_groups, scale)
+    arguments = (as_rows("x", x), *experts.traced(), *routing)
+    check_shape("logits", logits, (*x.shape[:-1], "experts"))
+    return call_on_rows(_MOE_LAYER, arguments, x.shape[:-1], None, policy)[0]

@@ -1,0 +1,65 @@
+"""The Policies of the layer's steps."""
+
+from dataclasses import dataclass
+
+from tilework.moe.problem import LayerProblem, LogitsProblem
+from tilework.moe.products import down_product, gate_up_product
+from tilework.ops.gemm.policy import GemmPolicy, choose_gemm_policy, tile_height
+from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
+from tilework.ops.routing.problem import RoutingProblem
+from tilework.ops.sorting.policy import SortingPolicy, choose_sorting_policy, policy_for_counted_chunks
+from tilework.runtime.checks import check_type
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.policy import Policy
+from tilework.runtime.sizes import clamp, power_of_two
+
+# Ranking compares all pairs of a chunk's routes, which stays under a microsecond up to here.
+_FUSED_CHUNK = 128
+
+
+@dataclass(frozen=True)
+class MoePolicy(Policy):
+    """Routing fuses with the sort when its block's routes are the sort's chunk."""
+
+    routing: RoutingPolicy | None  # None for `fused_moe`, which is given its routes
+    sorting: SortingPolicy
+    gate_up: GemmPolicy
+    down: GemmPolicy
+    scatter: bool = True  # the second product scatters its rows; otherwise the final sum gathers them
+
+    def check(self) -> None:
+        check_type("routing", self.routing, RoutingPolicy, optional=True)
+        check_type("sorting", self.sorting, SortingPolicy)
+        check_type("gate_up", self.gate_up, GemmPolicy)
+        check_type("down", self.down, GemmPolicy)
+        if self.gate_up.tile_m != self.down.tile_m:
+            raise ValueError(
+                f"tile_m is {self.gate_up.tile_m} in gate_up and {self.down.tile_m} in down; "
+                "they share one table of tiles, so make them equal."
+            )
+
+
+def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
+    sort = problem.sort
+    routing, sorting = None, choose_sorting_policy(sort, gpu)
+    if isinstance(problem, LogitsProblem):
+        routing = _choose_fused_routing(problem.routing, gpu)
+        if routing.rows * problem.k <= _FUSED_CHUNK:
+            sorting = policy_for_counted_chunks(sort, chunk=routing.rows * problem.k)
+    tile_m = tile_height(sort.routes, problem.experts, problem.x.dtype, most=problem.tokens)
+    return MoePolicy(
+        routing,
+        sorting,
+        choose_gemm_policy(gate_up_product(problem), gpu, tile_m),
+        choose_gemm_policy(down_product(problem), gpu, tile_m),
+    )
+
+
+def _choose_fused_routing(routing: RoutingProblem, gpu: Gpu) -> RoutingPolicy:
+    """As many rows as fill a chunk and still leave each lane few logits."""
+    pipeline = choose_routing_policy(routing, gpu).pipeline
+    width = power_of_two(routing.experts)
+    rows = max(1, min(_FUSED_CHUNK // power_of_two(routing.k), 8192 // width))
+    # Three size classes, so that a few tokens do not pay for a full block.
+    rows = min(rows, 1 if routing.tokens == 1 else 16 if routing.tokens <= 16 else rows)
+    return RoutingPolicy(pipeline, rows, warps=clamp(rows * width // 256, 1 if rows == 1 else 4, 8))

@@ -1,0 +1,133 @@
+"""What the layer computes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tilework.ops.routing.problem import MOST_EXPERTS, RoutingProblem
+from tilework.ops.sorting.problem import Sort
+from tilework.pointwise import Program
+from tilework.runtime.buffer import Buffer
+from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_shape
+from tilework.runtime.problem import Problem, result
+
+Described = Buffer | torch.Tensor
+
+
+def check_experts(
+    gate_up: Described,
+    down: Described,
+    gate_up_bias: Described | None,
+    down_bias: Described | None,
+    gated: bool,
+    interleaved: bool,
+) -> None:
+    check_shape("down", down, ("experts", "hidden", "intermediate"))
+    experts, hidden, intermediate = down.shape
+    check_range("The number of experts in down", experts, 1, MOST_EXPERTS)
+    projected = intermediate * (2 if gated else 1)
+    check_shape("gate_up", gate_up, (experts, projected, hidden))
+    check_dtype("gate_up", gate_up.dtype, FLOATS)
+    check_dtype("down", down.dtype, [gate_up.dtype])
+    for name, bias, width in (("gate_up_bias", gate_up_bias, projected), ("down_bias", down_bias, hidden)):
+        if bias is not None:
+            check_shape(name, bias, (experts, width))
+            check_dtype(name, bias.dtype, FLOATS)
+    if interleaved and not gated:
+        raise ValueError("interleaved is True, but ungated experts have no gate to interleave; leave it False.")
+
+
+@dataclass(frozen=True)
+class LayerProblem(Problem):
+    """What `fused_moe` and `moe_layer` have in common."""
+
+    x: Buffer  # [tokens, hidden]
+    gate_up: Buffer
+    down: Buffer
+    gate_up_bias: Buffer | None
+    down_bias: Buffer | None
+    activation: str
+    gated: bool
+    interleaved: bool
+
+    def __post_init__(self) -> None:
+        check_experts(self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.gated, self.interleaved)
+        check_shape("x", self.x, ("tokens", self.down.shape[1]))
+        check_dtype("x", self.x.dtype, [self.down.dtype])
+        if len(Program.parse(self.activation).outputs) != 1:
+            raise ValueError("activation returns several tensors; it must return one.")
+        self.check_routes()
+
+    def check_routes(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def sort(self) -> Sort:
+        raise NotImplementedError
+
+    @property
+    def route_weights(self) -> Buffer:
+        """[tokens, k], contiguous."""
+        raise NotImplementedError
+
+    @property
+    def tokens(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def experts(self) -> int:
+        return self.down.shape[0]
+
+    def results(self) -> tuple[Buffer, ...]:
+        return (result(0, self.x.shape, self.x.dtype),)
+
+
+@dataclass(frozen=True)
+class GivenRoutesProblem(LayerProblem):
+    weights: Buffer
+    ids: Buffer
+
+    def check_routes(self) -> None:
+        check_shape("ids", self.sort.ids, (self.tokens, "k"))
+        check_shape("weights", self.weights, self.ids.shape)
+        check_dtype("weights", self.weights.dtype, FLOATS)
+        tokens, k = self.weights.shape
+        if (k > 1 and self.weights.strides[1] != 1) or (tokens > 1 and k > 0 and self.weights.strides[0] != k):
+            raise ValueError("weights is not contiguous; tw.fused_moe takes any strides, its operator does not.")
+
+    @property
+    def sort(self) -> Sort:
+        return Sort(self.ids, self.experts)
+
+    @property
+    def route_weights(self) -> Buffer:
+        return self.weights
+
+
+@dataclass(frozen=True)
+class LogitsProblem(LayerProblem):
+    logits: Buffer
+    k: int
+    score: str
+    renormalize: bool
+    bias: Buffer | None
+    groups: int
+    keep_groups: int
+    scale: float
+
+    def check_routes(self) -> None:
+        check_shape("logits", self.routing.logits, (self.tokens, self.experts))
+
+    @property
+    def routing(self) -> RoutingProblem:
+        ids = Buffer.dense("ids", (self.tokens, self.k), torch.int32)
+        rule = (self.score, self.renormalize, self.bias, self.groups, self.keep_groups, self.scale)
+        return RoutingProblem((self.route_weights, ids), self.logits, self.k, *rule)
+
+    @property
+    def sort(self) -> Sort:
+        return Sort(self.routing.out[1], self.experts)
+
+    @property
+    def route_weights(self) -> Buffer:
+        return Buffer.dense("weights", (self.tokens, self.k), torch.float32)

@@ -1,0 +1,1 @@
+"""The operators. Inside each folder, the files are named after the roles."""

@@ -1,0 +1,87 @@
+"""The named groups in which the GEMM's kernels take their arguments and hand on their state."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from tilework.runtime.buffer import Buffer
+from tilework.tile.table import TileTable
+
+
+class Operand(NamedTuple):
+    """A `tile.Matrix` that may also follow the group, and may be reached through the routes."""
+
+    pointer: Buffer
+    row_stride: int | None
+    column_stride: int | None
+    group_stride: int | None
+    offset: int | None
+    gather: tl.constexpr  # as in Term
+
+
+class Factors(NamedTuple):
+    """What a pipeline multiplies."""
+
+    a: Operand
+    b: Operand
+    depth: int
+    whole_steps: bool  # the depth is a multiple of the tile's, so it needs no mask
+
+
+class Extent(NamedTuple):
+    """The output to cover with tiles."""
+
+    rows: int
+    columns: int
+    pairing: str
+    row_tiles: int  # with a table, the most that it can hold
+    table: TileTable | None
+    routes: Buffer | None
+
+
+class Fusion(NamedTuple):
+    """What an epilogue computes and where it puts the result."""
+
+    out: Operand
+    # For each part of the accumulator its scales and then its biases; next, the function's own operands;
+    # last, if `adds`, the output itself.
+    operands: tuple[Operand, ...]
+    scales: tl.constexpr
+    biases: tl.constexpr
+    function: Any
+    adds: bool
+    atomic: bool
+
+
+class Tiling(NamedTuple):
+    rows: tl.constexpr
+    columns: tl.constexpr  # of b
+    depth: tl.constexpr
+    width: tl.constexpr  # columns of out
+    band: tl.constexpr  # row tiles that are swept across the columns together
+    splits: tl.constexpr
+    slice_width: tl.constexpr  # columns of out that the CShuffle epilogue stages at once
+    accumulator: tl.constexpr
+
+
+class Tile(NamedTuple):
+    """One block's share of the product."""
+
+    group: tl.tensor
+    first_row: tl.tensor
+    end_row: tl.tensor  # of the group, so possibly beyond the tile
+    first_column: tl.tensor  # of out
+    split: tl.tensor
+    first_step: tl.tensor
+    end_step: tl.tensor
+
+
+class Window(NamedTuple):
+    """Indices of part of a tile: rows as [rows, 1], columns as [1, columns]."""
+
+    group: tl.tensor
+    rows: tl.tensor
+    routes: tl.tensor
+    live_rows: tl.tensor
+    columns: tl.tensor
+    live_columns: tl.tensor

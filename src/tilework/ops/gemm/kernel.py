@@ -1,0 +1,30 @@
+"""The GEMM kernel: a block finds its tile, runs a pipeline and hands the accumulator to an epilogue."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tilework.ops.gemm.arguments import Extent, Factors, Fusion, Tiling
+from tilework.ops.gemm.partitioner import find_tile, open_window
+from tilework.tile.order import await_previous_kernel
+
+
+@triton.jit
+def gemm_kernel(
+    factors: Factors,
+    extent: Extent,
+    fusion: Fusion,
+    b_map: Any,
+    out_map: Any,
+    tiling: Tiling,
+    PIPELINE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    tile = find_tile(tl.program_id(0), extent.row_tiles, factors, extent, tiling)
+    if tile.first_row < tile.end_row:
+        window = open_window(extent, tile, tl.arange(0, tiling.rows), tl.arange(0, tiling.width))
+        accumulator = PIPELINE(factors, extent, tile, window, b_map, tiling)
+        EPILOGUE(accumulator, fusion, extent, tile, out_map, tiling)

@@ -1,0 +1,73 @@
+"""Which tile a block works on, and where that tile lies in each operand."""
+
+import triton
+import triton.language as tl
+
+from tilework.ops.gemm.arguments import Extent, Factors, Operand, Tile, Tiling, Window
+from tilework.tile.table import read_tile
+from tilework.tile.window import addresses
+
+
+@triton.jit
+def find_tile(index: tl.tensor, row_tiles: tl.tensor, factors: Factors, extent: Extent, tiling: Tiling) -> Tile:
+    """Tiles go down a band of rows before they go across, so that blocks running together share L2."""
+    split = index % tiling.splits
+    index //= tiling.splits
+    band_tiles = tiling.band * tl.cdiv(extent.columns, tiling.width)
+    band_start = index // band_tiles * tiling.band
+    band_height = 1 if tiling.band == 1 else tl.minimum(row_tiles - band_start, tiling.band)
+    row_tile = band_start + index % band_tiles % band_height
+    column_tile = index % band_tiles // band_height
+
+    if extent.table is None:
+        group, first_row, end_row = 0, row_tile * tiling.rows, extent.rows
+    else:
+        group, first_row, end_row = read_tile(extent.table, row_tile)
+        end_row = tl.where(row_tile < tl.load(extent.table.count), end_row, first_row)
+
+    steps = tl.cdiv(factors.depth, tiling.depth)
+    first_step, end_step = 0, steps
+    if tiling.splits > 1:
+        first_step, end_step = split * steps // tiling.splits, (split + 1) * steps // tiling.splits
+    return Tile(group, first_row, end_row, column_tile * tiling.width, split, first_step, end_step)
+
+
+@triton.jit
+def open_window(extent: Extent, tile: Tile, rows: tl.tensor, columns: tl.tensor) -> Window:
+    """`rows` and `columns` count from the tile's corner."""
+    rows = tile.first_row + rows[:, None]
+    columns = tile.first_column + columns[None, :]
+    live_rows = rows < tile.end_row
+    routes = rows if extent.routes is None else tl.load(extent.routes + rows, live_rows, other=0)
+    return Window(tile.group, rows, routes, live_rows, columns, columns < extent.columns)
+
+
+@triton.jit
+def move_window(window: Window, extent: Extent, right: tl.tensor) -> Window:
+    columns = window.columns + right
+    return Window(window.group, window.rows, window.routes, window.live_rows, columns, columns < extent.columns)
+
+
+@triton.jit
+def locate(operand: Operand, window: Window, columns: tl.tensor) -> tl.tensor:
+    """The addresses of `columns` in the window's rows."""
+    rows = window.rows if operand.gather is None else window.routes // operand.gather
+    pointers = addresses(operand, rows, columns)
+    if operand.group_stride is not None:
+        pointers += window.group.to(tl.int64) * operand.group_stride
+    if operand.offset is not None:
+        pointers += operand.offset
+    return pointers
+
+
+@triton.jit
+def b_columns(extent: Extent, tile: Tile, tiling: Tiling) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's columns of b and which of them exist. One tile holds both columns of each gated pair."""
+    place = tl.arange(0, tiling.columns)
+    if extent.pairing == "halves":
+        of_out = tile.first_column + place % tiling.width
+        return of_out + place // tiling.width * extent.columns, of_out < extent.columns
+    else:
+        parts: tl.constexpr = tiling.columns // tiling.width
+        columns = tile.first_column * parts + place
+        return columns, columns < extent.columns * parts

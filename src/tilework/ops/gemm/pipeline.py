@@ -1,0 +1,97 @@
+"""How a block moves a and b. Each pipeline returns the tile's accumulator, [rows, columns of b]."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tilework.ops.gemm.arguments import Extent, Factors, Tile, Tiling, Window
+from tilework.ops.gemm.partitioner import b_columns, locate
+from tilework.tile.window import addresses
+
+
+@triton.jit
+def pointer_pipeline(
+    factors: Factors, extent: Extent, tile: Tile, window: Window, b_map: None, tiling: Tiling
+) -> tl.tensor:
+    """Takes any strides on any GPU. Triton turns the loads into a ring of asynchronous copies."""
+    accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
+    for step in range(tile.first_step, tile.end_step):
+        a = _load_a(factors, window, step, tiling)
+        accumulator = _dot(a, _load_b(factors, extent, tile, step, tiling), accumulator)
+    return accumulator
+
+
+@triton.jit
+def swapped_pipeline(
+    factors: Factors, extent: Extent, tile: Tile, window: Window, b_map: None, tiling: Tiling
+) -> tl.tensor:
+    """Computes the transpose. Hopper's matrix instruction needs 64 rows but only 8 columns, so a few rows
+    of a do better as its columns."""
+    accumulator = tl.zeros((tiling.columns, tiling.rows), tiling.accumulator)
+    for step in range(tile.first_step, tile.end_step):
+        b = _load_b(factors, extent, tile, step, tiling)
+        accumulator = _dot(b.T, _load_a(factors, window, step, tiling).T, accumulator)
+    return accumulator.T
+
+
+@triton.jit
+def tma_pipeline(
+    factors: Factors, extent: Extent, tile: Tile, window: Window, b_map: Any, tiling: Tiling
+) -> tl.tensor:
+    """The copy engine fetches b, as [groups, halves, columns, depth]. Rows of a can still be gathered."""
+    first_column = tile.first_column * (2 if extent.pairing == "interleaved" else 1)
+    accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
+    for step in range(tile.first_step, tile.end_step):
+        a = _load_a(factors, window, step, tiling)
+        b = b_map.load([tile.group, 0, first_column, step * tiling.depth])
+        accumulator = _dot(a, b.reshape(tiling.columns, tiling.depth).T, accumulator)
+    return accumulator
+
+
+@triton.jit
+def merge_pipeline(
+    factors: Factors, extent: Extent, tile: Tile, window: Window, b_map: None, tiling: Tiling
+) -> tl.tensor:
+    """The second launch of split-K: `a` holds `depth` partial accumulators, which are added in order."""
+    columns = tile.first_column // tiling.width * tiling.columns + tl.arange(0, tiling.columns)[None, :]
+    partials = addresses(factors.a, window.rows, columns)
+    accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
+    for split in tl.range(factors.depth, loop_unroll_factor=4):
+        accumulator += tl.load(partials + split.to(tl.int64) * factors.a.group_stride, window.live_rows, other=0)
+    return accumulator
+
+
+@triton.jit
+def _load_a(factors: Factors, window: Window, step: tl.tensor, tiling: Tiling) -> tl.tensor:
+    depths = tl.arange(0, tiling.depth)[None, :]
+    first = step * tiling.depth
+    live = window.live_rows
+    if not factors.whole_steps:
+        live &= depths < factors.depth - first
+    pointers = locate(factors.a, window, depths) + tl.cast(first, tl.int64) * factors.a.column_stride
+    return tl.load(pointers, live, other=0.0)
+
+
+@triton.jit
+def _load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tiling: Tiling) -> tl.tensor:
+    columns, live = b_columns(extent, tile, tiling)
+    depths = tl.arange(0, tiling.depth)[:, None]
+    first = step * tiling.depth
+    live = live[None, :]
+    if not factors.whole_steps:
+        live &= depths < factors.depth - first
+    pointers = addresses(factors.b, depths, columns[None, :]) + tile.group.to(tl.int64) * factors.b.group_stride
+    return tl.load(pointers + tl.cast(first, tl.int64) * factors.b.row_stride, live, other=0.0)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
+    if a.dtype.is_fp8():
+        # Hopper sums fp8 products in about 14 bits, so each step's sum is moved to fp32.
+        return tl.dot(a, b, accumulator, max_num_imprecise_acc=a.shape[1])
+    else:
+        return tl.dot(a, b, accumulator, input_precision="ieee", out_dtype=accumulator.dtype)
+
+
+PIPELINES = {"pointer": pointer_pipeline, "swapped": swapped_pipeline, "tma": tma_pipeline}

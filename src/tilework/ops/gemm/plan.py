@@ -1,0 +1,149 @@
+"""From a Product and its Policy to launches."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from tilework.ops.gemm.arguments import Extent, Factors, Fusion, Operand, Tiling
+from tilework.ops.gemm.epilogue import EPILOGUES, partial_epilogue
+from tilework.ops.gemm.kernel import gemm_kernel
+from tilework.ops.gemm.pipeline import PIPELINES, merge_pipeline
+from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.gemm.product import Product, Term
+from tilework.ops.gemm.tensor_maps import b_by_halves, mappable_out
+from tilework.runtime.buffer import Buffer
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch, TensorMap, Varying
+from tilework.runtime.sizes import ceil_div
+from tilework.tile.table import tile_table
+
+_SLICE_BYTES = 128  # of a row: one cache line, and the span of shared memory's widest swizzle
+
+
+def product_launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
+    factors, extent, tiling = _factors(product, policy), _extent(product, policy), _tiling(product, policy)
+    tiles = extent.row_tiles * ceil_div(product.columns, tiling.width)
+    arguments: dict[str, Any] = {
+        "factors": factors,
+        "extent": extent,
+        "fusion": _fusion(product, policy),
+        "b_map": _b_map(product, policy),
+        "out_map": _out_map(product, policy, gpu, tiling),
+        "tiling": tiling,
+        "PIPELINE": PIPELINES[policy.pipeline],
+        "EPILOGUE": EPILOGUES[policy.epilogue],
+        "OVERLAP": policy.overlap,
+    }
+    whole = Launch(
+        product.name, gemm_kernel, tiles * policy.split_k, arguments, policy.warps, policy.stages, policy.overlap
+    )
+    if policy.split_k == 1 or policy.atomic:
+        yield whole
+        return
+
+    padded_columns = ceil_div(product.columns, tiling.width) * tiling.columns
+    shape = (policy.split_k, product.rows, padded_columns)
+    partials = _operand(Term(Buffer.dense(f"partial sums of {product.name}", shape, product.accumulator_dtype)))
+    keep = {"fusion": Fusion(partials, (), 0, 0, None, False, False), "out_map": None, "EPILOGUE": partial_epilogue}
+    yield replace(whole, arguments=arguments | keep)
+    merge = {
+        "factors": Factors(partials, partials, policy.split_k, True),
+        "b_map": None,
+        "tiling": tiling._replace(splits=1),
+        "PIPELINE": merge_pipeline,
+    }
+    yield replace(whole, name=f"merge {product.name}", blocks=tiles, arguments=arguments | merge, stages=1)
+
+
+def _factors(product: Product, policy: GemmPolicy) -> Factors:
+    group_stride, depth_stride, column_stride = product.b.strides
+    return Factors(
+        a=_whole_operand(product.a),
+        b=Operand(product.b, depth_stride, column_stride, group_stride if product.grouped else 0, None, None),
+        depth=product.depth,
+        whole_steps=product.depth % policy.tile_k == 0,
+    )
+
+
+def _extent(product: Product, policy: GemmPolicy) -> Extent:
+    table = tile_table(product.rows, product.groups, policy.tile_m) if product.grouped else None
+    row_tiles = table.entries.shape[0] if table else ceil_div(product.rows, policy.tile_m)
+    # Vectors that run down a column can be whole only if the compiler knows what divides the row count.
+    runs_down = any(term.buffer.strides[1] == 1 and term.buffer.strides[2] > 1 for term in (product.a, product.out))
+    rows = product.rows if runs_down and not table else Varying(product.rows)
+    return Extent(rows, product.columns, product.pairing, Varying(row_tiles), table, product.routes)
+
+
+def _tiling(product: Product, policy: GemmPolicy) -> Tiling:
+    width = policy.tile_n // product.parts
+    return Tiling(
+        rows=policy.tile_m,
+        columns=policy.tile_n,
+        depth=policy.tile_k,
+        width=width,
+        band=policy.band,
+        splits=policy.split_k,
+        slice_width=min(width, _SLICE_BYTES // product.out.buffer.dtype.itemsize),
+        accumulator=tl.int32 if product.accumulator_dtype == torch.int32 else tl.float32,
+    )
+
+
+def _fusion(product: Product, policy: GemmPolicy) -> Fusion:
+    atomic = policy.atomic and policy.split_k > 1
+    adds = product.accumulate and not atomic
+    of_parts = [
+        _operand_of_part(term, product, part)
+        for part in range(product.parts)
+        for term in (*product.scales, *product.biases)
+    ]
+    own = [_operand(term) for term in (*product.operands, *([product.out] if adds else []))]
+    return Fusion(
+        out=_whole_operand(product.out),
+        operands=(*of_parts, *own),
+        scales=len(product.scales),
+        biases=len(product.biases),
+        function=product.function,
+        adds=adds,
+        atomic=atomic,
+    )
+
+
+def _operand(term: Term) -> Operand:
+    group_stride, row_stride, column_stride = (stride or None for stride in term.buffer.strides)
+    return Operand(term.buffer, row_stride, column_stride, group_stride, None, term.gather)
+
+
+def _whole_operand(term: Term) -> Operand:
+    """One whose addresses must fill a tile, even where a stride is zero."""
+    _, row_stride, column_stride = term.buffer.strides
+    return Operand(term.buffer, row_stride, column_stride, None, None, term.gather)
+
+
+def _operand_of_part(term: Term, product: Product, part: int) -> Operand:
+    """The gate's or the up projection's columns of a scale or bias."""
+    whole = _operand(term)
+    if whole.column_stride is None or product.pairing == "none":
+        return whole
+    if product.pairing == "halves":
+        return whole._replace(offset=part * product.columns * whole.column_stride or None)
+    return whole._replace(offset=part * whole.column_stride or None, column_stride=2 * whole.column_stride)
+
+
+def _b_map(product: Product, policy: GemmPolicy) -> TensorMap | None:
+    if policy.pipeline != "tma":
+        return None
+    view = b_by_halves(product)
+    halves = view.shape[1]
+    return TensorMap(view, (1, halves, policy.tile_n // halves, policy.tile_k))
+
+
+def _out_map(product: Product, policy: GemmPolicy, gpu: Gpu, tiling: Tiling) -> TensorMap | None:
+    view = mappable_out(product)
+    # A box cannot stop at the end of a group.
+    if view is None or policy.epilogue != "cshuffle" or not gpu.has_tma or product.grouped or policy.atomic:
+        return None
+    box = (tiling.rows, tiling.slice_width)
+    return TensorMap(view, box if product.out.buffer.strides[2] == 1 else box[::-1])

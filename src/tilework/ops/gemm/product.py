@@ -1,0 +1,69 @@
+"""One product, as the GEMM's planner takes it from `gemm`, `grouped_gemm` or the layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilework.runtime.buffer import Buffer
+
+
+@dataclass(frozen=True)
+class Term:
+    """A tensor [groups, rows, columns], with a stride of zero along any axis that it does not follow."""
+
+    buffer: Buffer
+    # Row r of the product is row `routes[r] // gather` of this tensor. With None it is row r.
+    gather: int | None = None
+
+    @classmethod
+    def of(cls, matrix: Buffer, gather: int | None = None) -> "Term":
+        """A matrix that all groups share."""
+        return cls(matrix.unsqueeze(0), gather)
+
+
+@dataclass(frozen=True)
+class Product:
+    """out = function(a @ b[group] * scales + biases, *operands)
+
+    A gated product pairs b's columns, and `function` takes each pair as two arguments. Scales and biases
+    have a column for each of b's; operands have one for each of out's.
+    """
+
+    name: str
+    rows: int
+    a: Term
+    b: Buffer  # [groups, depth, columns]
+    out: Term
+    pairing: str = "none"  # or "halves" (gate columns first), or "interleaved"
+    scales: tuple[Term, ...] = ()
+    biases: tuple[Term, ...] = ()
+    function: Callable[..., Any] | None = None  # a device function
+    is_linear: bool = True  # whether `function` distributes over a sum of accumulators
+    operands: tuple[Term, ...] = ()
+    accumulate: bool = False
+    grouped: bool = False  # whether a tile table, filled by an earlier launch, assigns rows to groups
+    routes: Buffer | None = None
+
+    @property
+    def groups(self) -> int:
+        return self.b.shape[0]
+
+    @property
+    def depth(self) -> int:
+        return self.b.shape[1]
+
+    @property
+    def parts(self) -> int:
+        """How many of b's columns make one of out's."""
+        return 1 if self.pairing == "none" else 2
+
+    @property
+    def columns(self) -> int:
+        """Those of out."""
+        return self.b.shape[2] // self.parts
+
+    @property
+    def accumulator_dtype(self) -> torch.dtype:
+        return torch.int32 if self.b.dtype == torch.int8 else torch.float32

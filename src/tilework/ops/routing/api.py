@@ -1,0 +1,78 @@
+"""`topk_softmax` and `route`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilework.ops.routing.plan import routing_launches
+from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
+from tilework.ops.routing.problem import RoutingProblem
+from tilework.ops.routing.twin import route_on_cpu
+from tilework.runtime.checks import check_type
+from tilework.runtime.operator import Operator
+from tilework.runtime.rows import as_rows, call_on_rows
+
+_ROUTE = Operator("route", RoutingProblem, RoutingPolicy, choose_routing_policy, routing_launches, route_on_cpu)
+
+
+def topk_softmax(
+    logits: torch.Tensor,
+    k: int,
+    *,
+    renormalize: bool = False,
+    out: Sequence[torch.Tensor] | None = None,
+    policy: RoutingPolicy | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the softmax weights (float32) and ids (int32) of each row's `k` largest logits, largest first.
+
+    The lower id wins a tie and NaN ranks as -inf. With `renormalize`, a row's weights sum to one.
+    """
+    return route(logits, k, renormalize=renormalize, out=out, policy=policy)
+
+
+def route(
+    logits: torch.Tensor,
+    k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = False,
+    bias: torch.Tensor | None = None,
+    groups: int = 1,
+    keep_groups: int = 1,
+    scale: float = 1.0,
+    out: Sequence[torch.Tensor] | None = None,
+    policy: RoutingPolicy | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`topk_softmax` with the other ways that models route.
+
+    `score` is "softmax" or "sigmoid". `bias` [experts] is added to the scores to choose experts, and does not
+    enter their weights. With `groups`, only the `keep_groups` groups of consecutive experts whose two best
+    scores sum highest are chosen from. `scale` multiplies the weights last.
+    """
+    arguments = routing_arguments(logits, k, score, renormalize, bias, groups, keep_groups, scale)
+    weights, ids = call_on_rows(_ROUTE, arguments, logits.shape[:-1], out, policy)
+    return weights, ids
+
+
+def routing_arguments(
+    logits: torch.Tensor,
+    k: int,
+    score: str,
+    renormalize: bool,
+    bias: torch.Tensor | None,
+    groups: int,
+    keep_groups: int,
+    scale: float,
+) -> tuple[Any, ...]:
+    """A RoutingProblem's fields, from a caller's arguments."""
+    check_type("k", k, int)
+    check_type("score", score, str)
+    check_type("renormalize", renormalize, bool)
+    check_type("bias", bias, torch.Tensor, optional=True)
+    check_type("groups", groups, int)
+    check_type("keep_groups", keep_groups, int)
+    check_type("scale", scale, float)
+    # The bias only chooses among experts, so no gradient is owed to it.
+    bias = None if bias is None else bias.detach()
+    return as_rows("logits", logits), k, score, renormalize, bias, groups, keep_groups, scale

@@ -1,0 +1,69 @@
+"""From a routing Problem and Policy to a launch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tilework.ops.routing.kernel import routing_kernel
+from tilework.ops.routing.pipeline import Router, RowTiling
+from tilework.ops.routing.policy import RoutingPolicy
+from tilework.ops.routing.problem import RoutingProblem
+from tilework.runtime.buffer import VECTOR_BYTES
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch, Varying
+from tilework.runtime.sizes import ceil_div, power_of_two
+from tilework.tile.window import matrix
+
+_LARGEST_TILE = 2**16  # logits; past this, compiling takes minutes
+
+
+def routing_launches(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) -> Iterator[Launch]:
+    yield Launch(
+        "top-k",
+        routing_kernel,
+        ceil_div(problem.tokens, policy.rows),
+        routing_arguments(problem, policy, gpu),
+        policy.warps,
+        notes=routing_notes(problem, policy),
+    )
+
+
+def routing_arguments(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) -> dict[str, Any]:
+    logits, bias = problem.logits, problem.bias
+    width = power_of_two(problem.experts)
+    if policy.rows * width > _LARGEST_TILE:
+        raise ValueError(f"policy has {policy.rows} rows; with this many experts, use {_LARGEST_TILE // width}.")
+    span = width
+    if policy.pipeline == "warp_per_row":
+        vector = VECTOR_BYTES // logits.dtype.itemsize
+        in_vectors = logits.has_aligned_rows() and logits.strides[0] % 8 == 0 and problem.experts % vector == 0
+        span = min(width, gpu.lanes * (vector if in_vectors else 1))
+    weights, ids = problem.outputs
+    return {
+        "router": Router(
+            logits=matrix(logits),
+            tokens=Varying(problem.tokens),
+            experts=problem.experts,
+            k=problem.k,
+            sigmoid=problem.score == "sigmoid",
+            renormalize=problem.renormalize,
+            bias=bias,
+            bias_stride=bias.strides[0] if bias else None,
+            groups=problem.groups,
+            keep_groups=problem.keep_groups,
+            scale=float(problem.scale),
+        ),
+        "weights": matrix(weights),
+        "ids": matrix(ids),
+        "tiling": RowTiling(width // span, policy.rows, span, power_of_two(problem.k)),
+    }
+
+
+def routing_notes(problem: RoutingProblem, policy: RoutingPolicy) -> dict[str, str]:
+    reason = {
+        "warp_per_row": "a short row reduces inside one warp, with no barrier",
+        "block_per_row": "a long row needs the registers of several warps",
+    }[policy.pipeline]
+    return {
+        "pipeline": f"{policy.pipeline}: {reason}",
+        "tile": f"{policy.rows} tokens x {power_of_two(problem.experts)} experts",
+    }

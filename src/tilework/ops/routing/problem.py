@@ -1,0 +1,60 @@
+"""What routing computes."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from tilework.runtime.buffer import Buffer
+from tilework.runtime.checks import FLOATS, check_choice, check_dtype, check_range, check_shape
+from tilework.runtime.problem import Problem, result
+
+MOST_EXPERTS = 4096  # a row of logits, or a histogram, has to fit in one block's registers
+MOST_ROUTES = 2**31 - 2**20  # routes are numbered in 32 bits, with room for padding
+
+
+@dataclass(frozen=True)
+class RoutingProblem(Problem):
+    logits: Buffer  # [tokens, experts]
+    k: int
+    score: str
+    renormalize: bool
+    bias: Buffer | None
+    groups: int
+    keep_groups: int
+    scale: float
+
+    def __post_init__(self) -> None:
+        check_shape("logits", self.logits, ("tokens", "experts"))
+        check_dtype("logits", self.logits.dtype, FLOATS)
+        check_range("The number of experts in logits", self.experts, 1, MOST_EXPERTS)
+        check_range("k", self.k, 1, self.experts)
+        check_range("The number of routes (tokens times k)", self.tokens * self.k, 0, MOST_ROUTES)
+        check_choice("score", self.score, ("softmax", "sigmoid"))
+        if not math.isfinite(self.scale):
+            raise ValueError(f"scale is {self.scale}; it must be finite.")
+        if self.bias is not None:
+            check_shape("bias", self.bias, (self.experts,))
+            check_dtype("bias", self.bias.dtype, FLOATS)
+        self._check_groups()
+
+    def _check_groups(self) -> None:
+        check_range("groups", self.groups, 1, self.experts)
+        if self.experts % self.groups:
+            raise ValueError(f"groups is {self.groups}; it must divide the {self.experts} experts.")
+        check_range("keep_groups", self.keep_groups, 1, self.groups)
+        kept = self.experts // self.groups * self.keep_groups
+        if self.k > kept:
+            raise ValueError(f"k is {self.k}, but the kept groups hold {kept} experts; raise keep_groups.")
+
+    @property
+    def tokens(self) -> int:
+        return self.logits.shape[0]
+
+    @property
+    def experts(self) -> int:
+        return self.logits.shape[1]
+
+    def results(self) -> tuple[Buffer, ...]:
+        shape = (self.tokens, self.k)
+        return result(0, shape, torch.float32), result(1, shape, torch.int32)

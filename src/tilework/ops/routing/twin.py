@@ -1,0 +1,53 @@
+"""Routing in PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+_LOWEST = -torch.inf
+
+
+def route_on_cpu(
+    out: Sequence[torch.Tensor],
+    logits: torch.Tensor,
+    k: int,
+    score: str,
+    renormalize: bool,
+    bias: torch.Tensor | None,
+    groups: int,
+    keep_groups: int,
+    scale: float,
+) -> None:
+    logits = _nan_as_lowest(logits.float())
+    finite = logits.nan_to_num()  # equal infinities then share their weight
+    scores = finite.sigmoid() if score == "sigmoid" else finite.softmax(-1)
+    biased = scores if bias is None else _nan_as_lowest(scores + bias)
+    order = _descending(logits if bias is None else biased)
+    if keep_groups < groups:
+        kept = _in_best_groups(biased, groups, keep_groups).gather(-1, order)
+        order = order.gather(-1, _descending(kept))
+    ids = order[:, :k]
+    if renormalize:  # from logarithms, since the scores themselves may all underflow
+        chosen = finite.gather(-1, ids)
+        weights = (F.logsigmoid(chosen) if score == "sigmoid" else chosen).softmax(-1)
+    else:
+        weights = scores.gather(-1, ids)
+    out[0].copy_(weights * scale)
+    out[1].copy_(ids)
+
+
+def _in_best_groups(scores: torch.Tensor, groups: int, keep_groups: int) -> torch.Tensor:
+    size = scores.shape[-1] // groups
+    worth = _nan_as_lowest(scores.unflatten(-1, (groups, size)).topk(min(size, 2)).values.sum(-1))
+    kept = torch.zeros_like(worth, dtype=torch.bool).scatter_(-1, _descending(worth)[:, :keep_groups], True)
+    return kept.repeat_interleave(size, -1)
+
+
+def _descending(values: torch.Tensor) -> torch.Tensor:
+    """The lower index wins a tie."""
+    return values.argsort(dim=-1, descending=True, stable=True)
+
+
+def _nan_as_lowest(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(nan=_LOWEST, posinf=torch.inf, neginf=_LOWEST)

@@ -1,0 +1,62 @@
+"""What becomes of routes once each knows its rank within its expert."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilework.ops.sorting.pipeline import Routes
+from tilework.runtime.buffer import Buffer
+from tilework.tile.scan import exclusive_sum
+from tilework.tile.table import TileTable, write_tiles
+
+
+class Ranked(NamedTuple):
+    """A chunk of routes."""
+
+    numbers: tl.tensor
+    experts: tl.tensor
+    ranks: tl.tensor  # how many earlier routes go to the same expert
+    exists: tl.tensor
+    valid: tl.tensor  # exists, and is not skipped
+
+
+class CompactLayout(NamedTuple):
+    """The layer's own layout, which has no padding."""
+
+    numbers: Buffer  # the route in each sorted row
+    rows: Buffer  # the sorted row of each route, or -1
+    tiles: TileTable
+
+
+@triton.jit
+def write_compact(layout: CompactLayout, routes: Routes, chunk: Ranked, totals: tl.tensor) -> None:
+    starts = tl.gather(exclusive_sum(totals), chunk.experts, 0)
+    rows = starts + chunk.ranks
+    tl.store(layout.numbers + rows, chunk.numbers, chunk.valid)
+    tl.store(layout.rows + chunk.numbers, tl.where(chunk.valid, rows, -1), chunk.exists)
+
+    # The route that lands on a tile's first row describes that tile, so nobody searches for its expert.
+    tile_counts = tl.cdiv(totals, layout.tiles.height)
+    tiles = tl.gather(exclusive_sum(tile_counts), chunk.experts, 0) + chunk.ranks // layout.tiles.height
+    ends = starts + tl.gather(totals, chunk.experts, 0)
+    opens_tile = chunk.valid & (chunk.ranks % layout.tiles.height == 0)
+    write_tiles(layout.tiles, tiles, local_ids(routes, chunk.experts), rows, ends, opens_tile)
+    tl.store(layout.tiles.count, tl.sum(tile_counts), tl.program_id(0) == 0)
+
+
+@triton.jit
+def local_ids(routes: Routes, experts: tl.tensor) -> tl.tensor:
+    """How many enabled experts come before each of `experts`."""
+    if routes.enabled is not None:
+        experts = tl.gather(exclusive_sum(enabled_bins(routes).to(tl.int32)), experts, 0)
+    return experts
+
+
+@triton.jit
+def enabled_bins(routes: Routes) -> tl.tensor:
+    bins = tl.arange(0, routes.bins)
+    enabled = bins < routes.experts
+    if routes.enabled is not None:
+        enabled = tl.load(routes.enabled + bins, enabled, other=0) != 0
+    return enabled

@@ -1,0 +1,68 @@
+"""The sort's kernels: count each chunk, scan the counts, place each route. Small sorts need only the last.
+
+No step uses an atomic on global memory, so an expert's routes always come out in ascending order.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tilework.ops.sorting.epilogue import Ranked
+from tilework.ops.sorting.pipeline import Chunks, Routes, experts_of, histogram_of
+from tilework.tile.order import await_previous_kernel
+from tilework.tile.scan import exclusive_sum, rank_among_equals
+
+
+@triton.jit
+def count_kernel(routes: Routes, chunks: Chunks) -> None:
+    _, experts, valid = _load_chunk(routes, chunks)
+    store_histogram(routes, chunks, experts, valid)
+
+
+@triton.jit
+def store_histogram(routes: Routes, chunks: Chunks, experts: tl.tensor, valid: tl.tensor) -> None:
+    row = histogram_of(routes, chunks, tl.program_id(0))
+    tl.store(row + tl.arange(0, routes.bins), tl.histogram(experts, routes.bins, valid))
+
+
+@triton.jit
+def scan_kernel(
+    routes: Routes, chunks: Chunks, ROWS: tl.constexpr, BINS: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """Replace each histogram by the sum of those before it, and append the sum of all."""
+    await_previous_kernel(OVERLAP)
+    bins = tl.program_id(0) * BINS + tl.arange(0, BINS)[None, :]
+    carried = tl.zeros((1, BINS), tl.int32)
+    for first in range(0, chunks.count, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        cells = histogram_of(routes, chunks, rows) + bins
+        counts = tl.load(cells, rows < chunks.count, other=0)
+        tl.store(cells, carried + exclusive_sum(counts), rows < chunks.count)
+        carried += tl.sum(counts, 0, keep_dims=True)
+    tl.store(histogram_of(routes, chunks, chunks.count) + bins, carried)
+
+
+@triton.jit
+def place_kernel(
+    routes: Routes,
+    chunks: Chunks,
+    layout: Any,
+    PIPELINE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    numbers, experts, valid = _load_chunk(routes, chunks)
+    before, totals = PIPELINE(routes, chunks, tl.program_id(0))
+    ranks = tl.gather(before, experts, 0) + rank_among_equals(tl.where(valid, experts, -1))
+    exists = (tl.arange(0, chunks.width) < chunks.size) & (numbers < routes.tokens * routes.k)
+    EPILOGUE(layout, routes, Ranked(numbers, experts, ranks, exists, valid), totals)
+
+
+@triton.jit
+def _load_chunk(routes: Routes, chunks: Chunks) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    place = tl.arange(0, chunks.width)
+    numbers = tl.program_id(0) * chunks.size + place
+    experts, valid = experts_of(routes, numbers, place < chunks.size)
+    return numbers, experts, valid

@@ -1,0 +1,124 @@
+"""Compile a Launch for a GPU, which need not be present.
+
+Triton's own dispatcher inspects every argument on every call. A Plan already knows them, so it is
+specialised here once, and its calls go straight to the compiled kernel.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilework.runtime.buffer import VECTOR_BYTES, Buffer
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch, TensorMap, Varying
+
+Path = tuple[int, ...]
+
+# Never evicted: a captured CUDA graph may still hold a kernel, and Triton unloads one that is dropped.
+_KERNELS: dict[tuple[Any, ...], Any] = {}
+
+
+def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None) -> Any:
+    """Return Triton's CompiledKernel. One is loaded onto a single device, so each device gets its own."""
+    signature = _Signature(launch)
+    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    if launch.overlap:
+        options["launch_pdl"] = True
+    key = (launch.kernel, signature.key(), *options.items(), gpu.arch, device)
+    if key not in _KERNELS:
+        source_type = GluonASTSource if launch.kernel.is_gluon() else ASTSource
+        source = source_type(launch.kernel, signature.types, signature.constants, signature.hints)
+        _KERNELS.setdefault(key, triton.compile(source, target=_target(gpu), options=options))
+    kernel = _KERNELS[key]
+    if kernel.metadata.shared > gpu.shared_bytes:
+        raise ValueError(
+            f"policy needs {kernel.metadata.shared} bytes of shared memory for {launch.name}, and {gpu.name} "
+            f"has {gpu.shared_bytes}; use smaller tiles or fewer stages."
+        )
+    return kernel
+
+
+def compiled_kernel_count() -> int:
+    return len(_KERNELS)
+
+
+def make_descriptor(tensor_map: TensorMap, tensor: torch.Tensor) -> Any:
+    view = tensor_map.buffer
+    box = (tensor, list(view.shape), list(view.strides), list(tensor_map.block))
+    return TensorDescriptor(*box) if tensor_map.layout is None else GluonDescriptor(*box, tensor_map.layout)
+
+
+def ordered_arguments(launch: Launch) -> list[Any]:
+    """The kernel's arguments by position, each constant wrapped in `tl.constexpr`."""
+    annotations = launch.kernel.fn.__annotations__
+    return [_marked(launch.arguments[name], annotations.get(name)) for name in launch.kernel.arg_names]
+
+
+def like(group: tuple[Any, ...], parts: Iterable[Any]) -> tuple[Any, ...]:
+    """A tuple of `parts` with the field names of `group`, if it has any."""
+    return type(group)(*parts) if hasattr(group, "_fields") else tuple(parts)
+
+
+def _marked(value: Any, annotation: object) -> Any:
+    if annotation is tl.constexpr or value is None or isinstance(value, bool | str) or callable(value):
+        return tl.constexpr(value)
+    if isinstance(value, tuple):
+        annotations = getattr(type(value), "__annotations__", {})
+        names = getattr(value, "_fields", [None] * len(value))
+        return like(value, [_marked(part, annotations.get(name)) for name, part in zip(names, value, strict=True)])
+    return value
+
+
+class _Signature:
+    """What the compiler is told of each argument, keyed by its path through the tuples."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.constants: dict[Path, Any] = {}
+        self.hints: dict[Path, list[list[Any]]] = {}
+        arguments = zip(launch.kernel.arg_names, ordered_arguments(launch), strict=True)
+        self.types = {name: self._type(value, (place,)) for place, (name, value) in enumerate(arguments)}
+
+    def key(self) -> tuple[Any, ...]:
+        hints = tuple((path, hint[0][1]) for path, hint in self.hints.items())
+        return tuple(self.types.values()), tuple(self.constants.items()), hints
+
+    def _type(self, value: Any, path: Path) -> Any:
+        if isinstance(value, tuple):
+            return like(value, [self._type(part, (*path, place)) for place, part in enumerate(value)])
+        if isinstance(value, tl.constexpr) or (type(value) is int and value == 1):
+            self.constants[path] = getattr(value, "value", value)
+            return "constexpr"
+        if isinstance(value, Buffer):
+            if value.aligned:
+                self._divisible(path, VECTOR_BYTES)
+            return mangle_type(_placeholder(value))
+        if isinstance(value, TensorMap):
+            return mangle_type(make_descriptor(value, _placeholder(value.buffer)))
+        if isinstance(value, float):
+            return "fp32"
+        if not isinstance(value, Varying) and value % 8 == 0:
+            # Eight 16-bit elements fill a vector, and sixteen 8-bit ones.
+            self._divisible(path, 16 if value % 16 == 0 else 8)
+        return "i32" if abs(value) < 2**31 else "i64"
+
+    def _divisible(self, path: Path, divisor: int) -> None:
+        self.hints[path] = [["tt.divisibility", divisor]]
+
+
+def _placeholder(buffer: Buffer) -> Any:
+    return triton.MockTensor(buffer.dtype)
+
+
+def _target(gpu: Gpu) -> GPUTarget:
+    if gpu.capability:
+        return GPUTarget("cuda", gpu.capability, gpu.lanes)
+    return GPUTarget("hip", gpu.arch, gpu.lanes)

@@ -1,0 +1,78 @@
+"""The facts about a GPU that Policies depend on."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import torch
+
+# Triton reads this once, when it is imported. CPU tensors then go through the kernels' own source.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: str  # "sm_90", "gfx942"
+    processors: int
+    shared_bytes: int  # the most that one block may use
+    lanes: int = 32  # in a warp
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, as in 90; zero for other makers."""
+        return int(self.arch.removeprefix("sm_")) if self.arch.startswith("sm_") else 0
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90 or self.arch == "interpreter"
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start while the one before it drains (programmatic dependent launch)."""
+        return self.capability >= 90
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+
+_KIB = 1024
+KNOWN_GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("a100", "sm_80", 108, 163 * _KIB),
+        Gpu("l40s", "sm_89", 142, 99 * _KIB),
+        Gpu("h100", "sm_90", 132, 227 * _KIB),
+        Gpu("h200", "sm_90", 132, 227 * _KIB),
+        Gpu("b200", "sm_100", 148, 227 * _KIB),
+        Gpu("mi300x", "gfx942", 304, 64 * _KIB, lanes=64),
+        Gpu("mi355x", "gfx950", 256, 160 * _KIB, lanes=64),
+    )
+}
+
+# Few processors, so that Policies pick few large tiles: the interpreter's cost is by the block.
+_INTERPRETER = Gpu("interpreter", "interpreter", 4, 227 * _KIB)
+
+
+def named_gpu(name: str) -> Gpu:
+    if name.lower() not in KNOWN_GPUS:
+        raise ValueError(f"gpu is {name!r}, which is not known; use one of {', '.join(KNOWN_GPUS)}.")
+    return KNOWN_GPUS[name.lower()]
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    """The GPU whose kernels serve tensors on `device`, or None if the CPU twins do."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"The tensors are on {device}; Tilework runs on cpu and cuda (or ROCm) devices.")
+    if INTERPRETED:
+        return _INTERPRETER
+    if device.type == "cpu":
+        return None
+    facts = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch, shared_bytes = facts.gcnArchName.partition(":")[0], facts.shared_memory_per_block
+    else:
+        arch, shared_bytes = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
+    return Gpu(facts.name, arch, facts.multi_processor_count, shared_bytes, facts.warp_size)

@@ -1,0 +1,205 @@
+"""Join a Problem, a Policy, a planner and a CPU twin into an operator that PyTorch knows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from tilework.runtime.buffer import VECTOR_BYTES, Buffer
+from tilework.runtime.checks import check_dtype, check_shape, check_type
+from tilework.runtime.gpu import Gpu, gpu_of
+from tilework.runtime.gradients import refuse_gradients
+from tilework.runtime.launch import Launch, buffers_in
+from tilework.runtime.plan import Plan
+from tilework.runtime.policy import Policy
+from tilework.runtime.problem import Problem
+
+_SCHEMA_TYPES = {
+    Buffer: "Tensor",
+    Buffer | None: "Tensor?",
+    tuple[Buffer, ...]: "Tensor[]",
+    tuple[int, ...]: "int[]",
+    int: "int",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
+# A server sees a few thousand token counts at most, and a Plan that was dropped is rebuilt in a millisecond.
+_CACHED_CALLS = 4096
+
+Tensors = Sequence[torch.Tensor]
+OPERATORS: dict[Any, "Operator"] = {}  # by each of their torch.library operators
+
+
+class Operator:
+    """Registers `tilework::name`, which returns new tensors, and `tilework::name_into`, which fills `out`.
+
+    `choose(problem, gpu)` gives the default Policy and `launches(problem, policy, gpu)` what to launch.
+    `twin(out, **arguments)` fills `out` on the CPU.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        problem: type[Problem],
+        policy: type[Policy],
+        choose: Callable[[Any, Gpu], Policy],
+        launches: Callable[[Any, Any, Gpu], Iterable[Launch]],
+        twin: Callable[..., None],
+    ) -> None:
+        self.name, self.problem_type, self.policy_type = name, problem, policy
+        self._choose, self._launches, self._twin = choose, launches, twin
+        self._prepare = functools.lru_cache(_CACHED_CALLS)(self._prepare_anew)
+        fields = [field for field in dataclasses.fields(problem) if field.name != "out"]
+        self._names = tuple(field.name for field in fields)
+        self._kinds = tuple(_SCHEMA_TYPES[field.type] for field in fields)
+        self._register()
+
+    def __call__(self, *arguments: Any, policy: Policy | None = None, out: Tensors = ()) -> Tensors:
+        """`arguments` follow the Problem's fields."""
+        check_type("policy", policy, self.policy_type, optional=True)
+        text = "" if policy is None else policy.text
+        if not out:
+            return self._functional(text, *arguments)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_in((out, *arguments))):
+            raise ValueError(
+                f"out= cannot record gradients, and an argument of {self.name} requires them; "
+                "leave out= away, or use torch.no_grad()."
+            )
+        self._into(list(out), text, *arguments)
+        return out
+
+    def plan(self, gpu: Gpu, out: Tensors, policy: str, *arguments: Any) -> Plan:
+        _, plan = self._prepare(gpu, policy, self._describe(out, arguments, {}))
+        assert plan is not None
+        return plan
+
+    def _register(self) -> None:
+        typed = ", ".join(f"{kind} {name}" for kind, name in zip(self._kinds, self._names, strict=True))
+        name = f"tilework::{self.name}"
+        torch.library.define(name, f"(str policy, {typed}) -> Tensor[]")
+        torch.library.impl(name, "default", functools.partial(self._run, ()))
+        torch.library.register_fake(name, functools.partial(self._fake, ()))
+        refuse_gradients(name)
+        torch.library.define(f"{name}_into", f"(Tensor(a!)[] out, str policy, {typed}) -> ()")
+        torch.library.impl(f"{name}_into", "default", _without_result(self._run))
+        torch.library.register_fake(f"{name}_into", _without_result(self._fake))
+        self._functional = getattr(torch.ops.tilework, self.name).default
+        self._into = getattr(torch.ops.tilework, f"{self.name}_into").default
+        OPERATORS[self._functional] = OPERATORS[self._into] = self
+
+    def _run(self, out: Tensors, policy: str, *arguments: Any) -> Tensors:
+        tensors: dict[str, torch.Tensor] = {}
+        described = self._describe(out, arguments, tensors)
+        device = _common_device(tensors)
+        results, plan = self._prepare(gpu_of(device), policy, described)
+        if not out:
+            out = [torch.empty(result.shape, dtype=result.dtype, device=device) for result in results]
+            tensors.update((result.name, tensor) for result, tensor in zip(results, out, strict=True))
+        if plan is None:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                self._twin(out, **dict(zip(self._names, arguments, strict=True)))
+        else:
+            with torch.cuda.device(device.index if device.type == "cuda" else -1):
+                plan.run(tensors, device)
+        return out
+
+    def _fake(self, out: Tensors, policy: str, *arguments: Any) -> Tensors:
+        tensors: dict[str, torch.Tensor] = {}
+        problem = self._problem(self._describe(out, arguments, tensors, _layout_without_address))
+        device = _common_device(tensors)
+        return [torch.empty(each.shape, dtype=each.dtype, device=device) for each in problem.results()]
+
+    def _describe(
+        self,
+        out: Tensors,
+        arguments: Sequence[Any],
+        tensors: dict[str, torch.Tensor],
+        layout: Callable[[torch.Tensor], tuple[Any, ...]] | None = None,
+    ) -> tuple[Any, ...]:
+        """All that a Plan depends on, cheap to make and to hash. The tensors go into `tensors`, by name."""
+        layout = layout or _layout
+        described: list[Any] = []
+        for name, kind, value in zip(
+            ("out", *self._names), ("Tensor[]", *self._kinds), (out, *arguments), strict=True
+        ):
+            if isinstance(value, torch.Tensor):
+                tensors[name] = value
+                value = layout(value)
+            elif kind == "Tensor[]":
+                tensors.update((f"{name}[{place}]", tensor) for place, tensor in enumerate(value))
+                value = tuple(map(layout, value))
+            elif kind == "int[]":
+                value = tuple(value)
+            described.append(value)
+        return tuple(described)
+
+    def _problem(self, described: tuple[Any, ...]) -> Problem:
+        values = []
+        for name, kind, value in zip(("out", *self._names), ("Tensor[]", *self._kinds), described, strict=True):
+            if kind == "Tensor[]":
+                value = tuple(_buffer(f"{name}[{place}]", *each) for place, each in enumerate(value))
+            elif kind.startswith("Tensor") and value is not None:
+                value = _buffer(name, *value)
+            values.append(value)
+        problem = self.problem_type(*values)
+        if problem.out:
+            _check_outputs(problem.out, problem.results())
+        return problem
+
+    def _prepare_anew(
+        self, gpu: Gpu | None, policy_text: str, described: tuple[Any, ...]
+    ) -> tuple[tuple[Buffer, ...], Plan | None]:
+        problem = self._problem(described)
+        if gpu is None:
+            return problem.results(), None
+        policy = self.policy_type.from_text(policy_text) if policy_text else self._choose(problem, gpu)
+        fields = tuple(getattr(problem, name) for name in self._names)
+        given = {buffer.name for buffer in buffers_in((problem.outputs, fields))}
+        return problem.results(), Plan(self.name, gpu, policy, self._launches(problem, policy, gpu), given)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def _layout_without_address(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, True
+
+
+def _buffer(name: str, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, aligned: bool) -> Buffer:
+    return Buffer(name, tuple(shape), strides, dtype, aligned)
+
+
+def _check_outputs(given: Sequence[Buffer], expected: Sequence[Buffer]) -> None:
+    if len(given) != len(expected):
+        raise ValueError(f"out holds {len(given)} tensors; it must hold {len(expected)}.")
+    for output, result in zip(given, expected, strict=True):
+        check_shape(output.name, output, result.shape)
+        check_dtype(output.name, output.dtype, [result.dtype])
+        if any(size > 1 and stride == 0 for size, stride in zip(output.shape, output.strides, strict=True)):
+            raise ValueError(f"{output.name} is broadcast, so its elements share memory; pass a real tensor.")
+
+
+def _common_device(tensors: dict[str, torch.Tensor]) -> torch.device:
+    first_name, first = next(iter(tensors.items()))
+    device = first.device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device} and {first_name} on {device}; use one device.")
+    return device
+
+
+def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    flat = [part for value in values for part in (value if isinstance(value, list | tuple) else [value])]
+    return [part for part in flat if isinstance(part, torch.Tensor)]
+
+
+def _without_result(function: Callable[..., Tensors]) -> Callable[..., None]:
+    def call(*arguments: Any) -> None:
+        function(*arguments)
+
+    return call

@@ -1,0 +1,34 @@
+"""The base of every Policy."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self, get_args
+
+
+@dataclass(frozen=True)
+class Policy:
+    """With which pipeline and tiles an operator runs. Edit one with `dataclasses.replace`."""
+
+    # A Policy crosses torch.library as text. It is made here so that torch.compile has only to read it.
+    text: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.check()
+        object.__setattr__(self, "text", json.dumps(self._values()))
+
+    def check(self) -> None:
+        """Refuse values that suit no Problem. Whether they suit a given one is checked when it is planned."""
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        values = json.loads(text)
+        for each in dataclasses.fields(cls):
+            kind, *_ = get_args(each.type) or (each.type,)  # `X | None` holds an X
+            if issubclass(kind, Policy) and values[each.name] is not None:
+                values[each.name] = kind.from_text(values[each.name])
+        return cls(**values)
+
+    def _values(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.init}
+        return {name: value.text if isinstance(value, Policy) else value for name, value in values.items()}

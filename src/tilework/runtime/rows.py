@@ -1,0 +1,42 @@
+"""Operators work on matrices. These give their callers leading batch dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilework.runtime.checks import check_shape, check_type
+from tilework.runtime.operator import Operator
+from tilework.runtime.policy import Policy
+
+
+def as_rows(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Merge all dimensions but the last. That copies only if no single stride can step through them."""
+    check_type(name, tensor, torch.Tensor)
+    if tensor.ndim == 0:
+        raise ValueError(f"{name} is a scalar; it must have at least one dimension.")
+    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def call_on_rows(
+    operator: Operator,
+    arguments: Sequence[Any],
+    batch: Sequence[int],
+    out: Sequence[torch.Tensor] | None,
+    policy: Policy | None,
+) -> Sequence[torch.Tensor]:
+    """Call an operator whose outputs have one row for each place in `batch`, and shape them so."""
+    if out is None:
+        results = operator(*arguments, policy=policy)
+        return results if len(batch) == 1 else [each.view(*batch, each.shape[-1]) for each in results]
+    if not isinstance(out, tuple | list) or not out:
+        raise TypeError(f"out is of type {type(out).__name__}; pass a tuple of tensors, one for each result.")
+    rows = [as_rows(f"out[{place}]", each) for place, each in enumerate(out)]
+    for place, each in enumerate(out):
+        check_shape(f"out[{place}]", each, (*batch, "columns"))
+    operator(*arguments, policy=policy, out=rows)
+    for given, filled in zip(out, rows, strict=True):
+        if given.ndim > 2:  # `filled` may be a copy; if it is a view, this does nothing
+            given.copy_(filled.view(given.shape))
+    return out

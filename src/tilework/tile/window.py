@@ -1,0 +1,52 @@
+"""Read and write tiles of a strided matrix."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilework.runtime.buffer import Buffer
+
+
+class Matrix(NamedTuple):
+    """A stride of None broadcasts: the axis is left out of the address, so nothing is read twice."""
+
+    pointer: Buffer
+    row_stride: int | None
+    column_stride: int | None
+
+
+def matrix(buffer: Buffer) -> Matrix:
+    row_stride, column_stride = buffer.strides
+    return Matrix(buffer, row_stride, column_stride)
+
+
+@triton.jit
+def addresses(matrix: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """`rows` and `columns` broadcast against each other. Offsets are 64 bits wide, so no tensor is too large."""
+    pointers = matrix.pointer
+    if matrix.row_stride is not None:
+        pointers += rows.to(tl.int64) * matrix.row_stride
+    if matrix.column_stride is not None:
+        pointers += columns.to(tl.int64) * matrix.column_stride
+    return pointers
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and right columns. An accumulator splits this way without leaving its registers."""
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def alternate_columns(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+
+
+@triton.jit
+def column_slices(tile: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    if tile.shape[1] <= WIDTH:
+        return (tile,)
+    else:
+        left, right = halves(tile)
+        return column_slices(left, WIDTH) + column_slices(right, WIDTH)
