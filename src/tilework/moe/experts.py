@@ -57,7 +57,9 @@ class Experts(torch.nn.Module):
         check_type("gated", gated, bool)
         check_type("interleaved", interleaved, bool)
         if activation is not None and not callable(activation):
-            raise TypeError(f"activation is {activation!r}; pass a function, such as torch.nn.functional.gelu.")
+            raise TypeError(
+                f"activation is {activation!r}; pass a function, such as torch.nn.functional.gelu."
+            )
         self.activation = activation if activation is not None else swiglu if gated else F.silu
         self.gated, self.interleaved = gated, interleaved
         tensors = {"gate_up": gate_up, "down": down, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
@@ -75,7 +77,13 @@ class Experts(torch.nn.Module):
         inputs = (torch.float32, torch.float32) if self.gated else (torch.float32,)
         activation = trace(self.activation, inputs)
         return ExpertWeights(
-            self.gate_up, self.down, self.gate_up_bias, self.down_bias, activation, self.gated, self.interleaved
+            self.gate_up,
+            self.down,
+            self.gate_up_bias,
+            self.down_bias,
+            activation,
+            self.gated,
+            self.interleaved,
         )
 
     def extra_repr(self) -> str:

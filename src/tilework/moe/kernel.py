@@ -8,7 +8,6 @@ from tilework.ops.routing.pipeline import Router, RowTiling
 from tilework.ops.sorting.epilogue import CompactLayout, Ranked, write_compact
 from tilework.ops.sorting.kernel import store_histogram
 from tilework.ops.sorting.pipeline import Chunks, Routes, keep_valid
-from tilework.runtime.buffer import Buffer
 from tilework.tile.order import await_previous_kernel
 from tilework.tile.scan import rank_among_equals
 from tilework.tile.window import Matrix, addresses
@@ -22,7 +21,7 @@ def route_and_sort_kernel(
     tiling: RowTiling,
     routes: Routes,
     chunks: Chunks,
-    layout: CompactLayout | None,
+    layout: CompactLayout,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A block's routes are one chunk of the sort. It counts them, or places them if there is no other."""
@@ -45,9 +44,9 @@ def weighted(accumulator: tl.tensor, weight: tl.tensor) -> tl.tensor:
 @triton.jit
 def combine_kernel(
     weighted_routes: Matrix,
-    sorted_rows: Buffer,
+    sorted_rows: tl.tensor,
     out: Matrix,
-    hidden: int,
+    hidden: tl.tensor,
     K: tl.constexpr,
     SCATTERED: tl.constexpr,
     WIDTH: tl.constexpr,

@@ -12,12 +12,21 @@ from tilework.runtime.checks import check_shape, check_type
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, call_on_rows
 
-_FUSED_MOE = Operator("fused_moe", GivenRoutesProblem, MoePolicy, choose_moe_policy, layer_launches, fused_moe_on_cpu)
-_MOE_LAYER = Operator("moe_layer", LogitsProblem, MoePolicy, choose_moe_policy, layer_launches, moe_layer_on_cpu)
+_FUSED_MOE = Operator(
+    "fused_moe", GivenRoutesProblem, MoePolicy, choose_moe_policy, layer_launches, fused_moe_on_cpu
+)
+_MOE_LAYER = Operator(
+    "moe_layer", LogitsProblem, MoePolicy, choose_moe_policy, layer_launches, moe_layer_on_cpu
+)
 
 
 def fused_moe(
-    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, *, policy: MoePolicy | None = None
+    x: torch.Tensor,
+    experts: Experts,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    *,
+    policy: MoePolicy | None = None,
 ) -> torch.Tensor:
     """For each token of `x` [..., hidden], sum `weights[slot] * expert[ids[slot]](token)` over its slots.
 

@@ -24,7 +24,9 @@ def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterat
     yield _combine(problem, policy, gpu, layout)
 
 
-def _route_and_sort(problem: LayerProblem, policy: MoePolicy, gpu: Gpu, layout: CompactLayout) -> Iterator[Launch]:
+def _route_and_sort(
+    problem: LayerProblem, policy: MoePolicy, gpu: Gpu, layout: CompactLayout
+) -> Iterator[Launch]:
     sort, sorting, routing = problem.sort, policy.sorting, policy.routing
     if not isinstance(problem, LogitsProblem):
         yield from counting_launches(sort, sorting)

@@ -34,7 +34,9 @@ def check_experts(
             check_shape(name, bias, (experts, width))
             check_dtype(name, bias.dtype, FLOATS)
     if interleaved and not gated:
-        raise ValueError("interleaved is True, but ungated experts have no gate to interleave; leave it False.")
+        raise ValueError(
+            "interleaved is True, but ungated experts have no gate to interleave; leave it False."
+        )
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class LayerProblem(Problem):
     interleaved: bool
 
     def __post_init__(self) -> None:
-        check_experts(self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.gated, self.interleaved)
+        check_experts(
+            self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.gated, self.interleaved
+        )
         check_shape("x", self.x, ("tokens", self.down.shape[1]))
         check_dtype("x", self.x.dtype, [self.down.dtype])
         if len(Program.parse(self.activation).outputs) != 1:
@@ -92,8 +96,12 @@ class GivenRoutesProblem(LayerProblem):
         check_shape("weights", self.weights, self.ids.shape)
         check_dtype("weights", self.weights.dtype, FLOATS)
         tokens, k = self.weights.shape
-        if (k > 1 and self.weights.strides[1] != 1) or (tokens > 1 and k > 0 and self.weights.strides[0] != k):
-            raise ValueError("weights is not contiguous; tw.fused_moe takes any strides, its operator does not.")
+        if (k > 1 and self.weights.strides[1] != 1) or (
+            tokens > 1 and k > 0 and self.weights.strides[0] != k
+        ):
+            raise ValueError(
+                "weights is not contiguous; tw.fused_moe takes any strides, its operator does not."
+            )
 
     @property
     def sort(self) -> Sort:

@@ -74,7 +74,9 @@ def _marked(value: Any, annotation: object) -> Any:
     if isinstance(value, tuple):
         annotations = getattr(type(value), "__annotations__", {})
         names = getattr(value, "_fields", [None] * len(value))
-        return like(value, [_marked(part, annotations.get(name)) for name, part in zip(names, value, strict=True)])
+        return like(
+            value, [_marked(part, annotations.get(name)) for name, part in zip(names, value, strict=True)]
+        )
     return value
 
 

@@ -44,6 +44,8 @@ class _Planning(TorchDispatchMode):
         device = next(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
         gpu = self.gpu or (None if device.type == "meta" else gpu_of(device))
         if gpu is None:
-            raise ValueError(f"The tensors are on {device}, where nothing is launched; pass gpu='h100' or another.")
+            raise ValueError(
+                f"The tensors are on {device}, where nothing is launched; pass gpu='h100' or another."
+            )
         fills_out = not isinstance(args[0], str)
         raise _Planned(OPERATORS[func].plan(gpu, *(args if fills_out else ((), *args))))

@@ -8,7 +8,9 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 # An operator, so that it raises when backward runs and not when torch.compile traces it.
 @torch.library.custom_op("tilework::missing_gradient", mutates_args=())
-def _missing_gradient(grad: torch.Tensor, operator: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+def _missing_gradient(
+    grad: torch.Tensor, operator: str, shape: list[int], dtype: torch.dtype
+) -> torch.Tensor:
     raise NotImplementedError(
         f"{operator} has no backward pass; detach its inputs, or train with another implementation."
     )
@@ -21,9 +23,7 @@ def _(grad: torch.Tensor, operator: str, shape: list[int], dtype: torch.dtype) -
 
 def refuse_gradients(operator: str) -> None:
     def remember(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-        ctx.inputs = [
-            tree_map(_Wanted.of, value) if _holds_tensors(value) else None for value in inputs
-        ]
+        ctx.inputs = [tree_map(_Wanted.of, value) if _holds_tensors(value) else None for value in inputs]
 
     def backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
         def refuse(wanted: _Wanted) -> torch.Tensor:

@@ -139,7 +139,9 @@ class Operator:
 
     def _problem(self, described: tuple[Any, ...]) -> Problem:
         values = []
-        for name, kind, value in zip(("out", *self._names), ("Tensor[]", *self._kinds), described, strict=True):
+        for name, kind, value in zip(
+            ("out", *self._names), ("Tensor[]", *self._kinds), described, strict=True
+        ):
             if kind == "Tensor[]":
                 value = tuple(_buffer(f"{name}[{place}]", *each) for place, each in enumerate(value))
             elif kind.startswith("Tensor") and value is not None:
@@ -170,7 +172,9 @@ def _layout_without_address(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, True
 
 
-def _buffer(name: str, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, aligned: bool) -> Buffer:
+def _buffer(
+    name: str, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, aligned: bool
+) -> Buffer:
     return Buffer(name, tuple(shape), strides, dtype, aligned)
 
 

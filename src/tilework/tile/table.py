@@ -29,7 +29,9 @@ def tile_table(rows: int, groups: int, height: int) -> TileTable:
     # Each group that has rows leaves at most one tile short.
     capacity = (rows + min(rows, groups) * (height - 1)) // height
     return TileTable(
-        Buffer.dense("tiles", (capacity, 3), torch.int32), Buffer.dense("tile_count", (1,), torch.int32), height
+        Buffer.dense("tiles", (capacity, 3), torch.int32),
+        Buffer.dense("tile_count", (1,), torch.int32),
+        height,
     )
 
 

@@ -23,7 +23,7 @@ def matrix(buffer: Buffer) -> Matrix:
 
 @triton.jit
 def addresses(matrix: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """`rows` and `columns` broadcast against each other. Offsets are 64 bits wide, so no tensor is too large."""
+    """`rows` and `columns` broadcast against each other. Offsets are 64 bits wide."""
     pointers = matrix.pointer
     if matrix.row_stride is not None:
         pointers += rows.to(tl.int64) * matrix.row_stride

@@ -46,6 +46,7 @@ class Fusion(NamedTuple):
     # For each part of the accumulator its scales and then its biases; next, the function's own operands;
     # last, if `adds`, the output itself.
     operands: tuple[Operand, ...]
+    count: tl.constexpr  # of operands: Triton 3.6 cannot take the length of a tuple that holds None
     scales: tl.constexpr
     biases: tl.constexpr
     function: Any

@@ -1,7 +1,5 @@
 """What becomes of the accumulator. Any of these follows any pipeline."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -22,7 +20,12 @@ def direct_epilogue(
 
 @triton.jit
 def cshuffle_epilogue(
-    accumulator: tl.tensor, fusion: Fusion, extent: Extent, tile: Tile, out_map: Any, tiling: Tiling
+    accumulator: tl.tensor,
+    fusion: Fusion,
+    extent: Extent,
+    tile: Tile,
+    out_map: tl.tensor_descriptor,
+    tiling: Tiling,
 ) -> None:
     """Take the tile through shared memory a slice at a time, and store each in the output's own order.
 
@@ -44,7 +47,7 @@ def cshuffle_epilogue(
 
 
 @triton.jit
-def slices_of_parts(parts: tuple[tl.tensor, ...], tiling: Tiling) -> tuple[tuple[tl.tensor, ...], ...]:
+def slices_of_parts(parts: tl.tuple, tiling: Tiling) -> tuple[tuple[tl.tensor, ...], ...]:
     """For each slice, left to right, its share of every part."""
     first = column_slices(parts[0], tiling.slice_width)
     last = column_slices(parts[len(parts) - 1], tiling.slice_width)

@@ -23,13 +23,13 @@ def unpair(accumulator: tl.tensor, extent: Extent) -> tuple[tl.tensor, ...]:
 def fetch(fusion: Fusion, window: Window) -> tuple[tl.tensor, ...]:
     """Load the operands. This is apart from `finish` so that an epilogue can do it early."""
     values = ()
-    for place in tl.static_range(len(fusion.operands)):
+    for place in tl.static_range(fusion.count):
         values += (_load(fusion.operands[place], window),)
     return values
 
 
 @triton.jit
-def finish(fusion: Fusion, parts: tuple[tl.tensor, ...], values: tuple[tl.tensor, ...]) -> tl.tensor:
+def finish(fusion: Fusion, parts: tl.tuple, values: tl.tuple) -> tl.tensor:
     """Scale, bias, apply the function and narrow, once, to the output's type."""
     per_part: tl.constexpr = fusion.scales + fusion.biases
     arguments = ()

@@ -1,7 +1,5 @@
 """The GEMM kernel: a block finds its tile, runs a pipeline and hands the accumulator to an epilogue."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -15,8 +13,8 @@ def gemm_kernel(
     factors: Factors,
     extent: Extent,
     fusion: Fusion,
-    b_map: Any,
-    out_map: Any,
+    b_map: tl.tensor_descriptor,
+    out_map: tl.tensor_descriptor,
     tiling: Tiling,
     PIPELINE: tl.constexpr,
     EPILOGUE: tl.constexpr,

@@ -9,7 +9,9 @@ from tilework.tile.window import addresses
 
 
 @triton.jit
-def find_tile(index: tl.tensor, row_tiles: tl.tensor, factors: Factors, extent: Extent, tiling: Tiling) -> Tile:
+def find_tile(
+    index: tl.tensor, row_tiles: tl.tensor, factors: Factors, extent: Extent, tiling: Tiling
+) -> Tile:
     """Tiles go down a band of rows before they go across, so that blocks running together share L2."""
     split = index % tiling.splits
     index //= tiling.splits
@@ -45,7 +47,9 @@ def open_window(extent: Extent, tile: Tile, rows: tl.tensor, columns: tl.tensor)
 @triton.jit
 def move_window(window: Window, extent: Extent, right: tl.tensor) -> Window:
     columns = window.columns + right
-    return Window(window.group, window.rows, window.routes, window.live_rows, columns, columns < extent.columns)
+    return Window(
+        window.group, window.rows, window.routes, window.live_rows, columns, columns < extent.columns
+    )
 
 
 @triton.jit

@@ -1,7 +1,5 @@
 """How a block moves a and b. Each pipeline returns the tile's accumulator, [rows, columns of b]."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -37,7 +35,7 @@ def swapped_pipeline(
 
 @triton.jit
 def tma_pipeline(
-    factors: Factors, extent: Extent, tile: Tile, window: Window, b_map: Any, tiling: Tiling
+    factors: Factors, extent: Extent, tile: Tile, window: Window, b_map: tl.tensor_descriptor, tiling: Tiling
 ) -> tl.tensor:
     """The copy engine fetches b, as [groups, halves, columns, depth]. Rows of a can still be gathered."""
     first_column = tile.first_column * (2 if extent.pairing == "interleaved" else 1)
@@ -58,7 +56,9 @@ def merge_pipeline(
     partials = addresses(factors.a, window.rows, columns)
     accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
     for split in tl.range(factors.depth, loop_unroll_factor=4):
-        accumulator += tl.load(partials + split.to(tl.int64) * factors.a.group_stride, window.live_rows, other=0)
+        accumulator += tl.load(
+            partials + split.to(tl.int64) * factors.a.group_stride, window.live_rows, other=0
+        )
     return accumulator
 
 
@@ -81,7 +81,9 @@ def _load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tilin
     live = live[None, :]
     if not factors.whole_steps:
         live &= depths < factors.depth - first
-    pointers = addresses(factors.b, depths, columns[None, :]) + tile.group.to(tl.int64) * factors.b.group_stride
+    pointers = (
+        addresses(factors.b, depths, columns[None, :]) + tile.group.to(tl.int64) * factors.b.group_stride
+    )
     return tl.load(pointers + tl.cast(first, tl.int64) * factors.b.row_stride, live, other=0.0)
 
 

@@ -38,7 +38,13 @@ def product_launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator
         "OVERLAP": policy.overlap,
     }
     whole = Launch(
-        product.name, gemm_kernel, tiles * policy.split_k, arguments, policy.warps, policy.stages, policy.overlap
+        product.name,
+        gemm_kernel,
+        tiles * policy.split_k,
+        arguments,
+        policy.warps,
+        policy.stages,
+        policy.overlap,
     )
     if policy.split_k == 1 or policy.atomic:
         yield whole
@@ -46,8 +52,14 @@ def product_launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator
 
     padded_columns = ceil_div(product.columns, tiling.width) * tiling.columns
     shape = (policy.split_k, product.rows, padded_columns)
-    partials = _operand(Term(Buffer.dense(f"partial sums of {product.name}", shape, product.accumulator_dtype)))
-    keep = {"fusion": Fusion(partials, (), 0, 0, None, False, False), "out_map": None, "EPILOGUE": partial_epilogue}
+    partials = _operand(
+        Term(Buffer.dense(f"partial sums of {product.name}", shape, product.accumulator_dtype))
+    )
+    keep = {
+        "fusion": Fusion(partials, (), 0, 0, 0, None, False, False),
+        "out_map": None,
+        "EPILOGUE": partial_epilogue,
+    }
     yield replace(whole, arguments=arguments | keep)
     merge = {
         "factors": Factors(partials, partials, policy.split_k, True),
@@ -72,7 +84,9 @@ def _extent(product: Product, policy: GemmPolicy) -> Extent:
     table = tile_table(product.rows, product.groups, policy.tile_m) if product.grouped else None
     row_tiles = table.entries.shape[0] if table else ceil_div(product.rows, policy.tile_m)
     # Vectors that run down a column can be whole only if the compiler knows what divides the row count.
-    runs_down = any(term.buffer.strides[1] == 1 and term.buffer.strides[2] > 1 for term in (product.a, product.out))
+    runs_down = any(
+        term.buffer.strides[1] == 1 and term.buffer.strides[2] > 1 for term in (product.a, product.out)
+    )
     rows = product.rows if runs_down and not table else Varying(product.rows)
     return Extent(rows, product.columns, product.pairing, Varying(row_tiles), table, product.routes)
 
@@ -103,6 +117,7 @@ def _fusion(product: Product, policy: GemmPolicy) -> Fusion:
     return Fusion(
         out=_whole_operand(product.out),
         operands=(*of_parts, *own),
+        count=len(of_parts) + len(own),
         scales=len(product.scales),
         biases=len(product.biases),
         function=product.function,

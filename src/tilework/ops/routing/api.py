@@ -13,7 +13,9 @@ from tilework.runtime.checks import check_type
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, call_on_rows
 
-_ROUTE = Operator("route", RoutingProblem, RoutingPolicy, choose_routing_policy, routing_launches, route_on_cpu)
+_ROUTE = Operator(
+    "route", RoutingProblem, RoutingPolicy, choose_routing_policy, routing_launches, route_on_cpu
+)
 
 
 def topk_softmax(

@@ -41,7 +41,9 @@ class RowTiling(NamedTuple):
 @triton.jit
 def select_experts(router: Router, tokens: tl.tensor, tiling: RowTiling) -> tuple[tl.tensor, tl.tensor]:
     """For `tokens` [1, rows, 1], return weights and ids [1, rows, slots]. Slots past k hold junk."""
-    experts = tl.arange(0, tiling.passes)[:, None, None] * tiling.span + tl.arange(0, tiling.span)[None, None, :]
+    experts = (
+        tl.arange(0, tiling.passes)[:, None, None] * tiling.span + tl.arange(0, tiling.span)[None, None, :]
+    )
     real = experts < router.experts
     live = tokens < router.tokens
     logits = _nan_as_lowest(tl.load(addresses(router.logits, tokens, experts), live & real, other=0))
@@ -51,7 +53,9 @@ def select_experts(router: Router, tokens: tl.tensor, tiling: RowTiling) -> tupl
     if router.bias is not None or router.keep_groups < router.groups:
         scores = _scores(router, logits, logits, real)
         if router.bias is not None:
-            scores = _nan_as_lowest(scores + tl.load(router.bias + experts * router.bias_stride, real, other=0))
+            scores = _nan_as_lowest(
+                scores + tl.load(router.bias + experts * router.bias_stride, real, other=0)
+            )
             ranked = scores
     keys = tl.where(real, _to_key(ranked), _RETIRED)
     if router.keep_groups < router.groups:

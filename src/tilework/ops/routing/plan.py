@@ -31,11 +31,15 @@ def routing_arguments(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) 
     logits, bias = problem.logits, problem.bias
     width = power_of_two(problem.experts)
     if policy.rows * width > _LARGEST_TILE:
-        raise ValueError(f"policy has {policy.rows} rows; with this many experts, use {_LARGEST_TILE // width}.")
+        raise ValueError(
+            f"policy has {policy.rows} rows; with this many experts, use {_LARGEST_TILE // width}."
+        )
     span = width
     if policy.pipeline == "warp_per_row":
         vector = VECTOR_BYTES // logits.dtype.itemsize
-        in_vectors = logits.has_aligned_rows() and logits.strides[0] % 8 == 0 and problem.experts % vector == 0
+        in_vectors = (
+            logits.has_aligned_rows() and logits.strides[0] % 8 == 0 and problem.experts % vector == 0
+        )
         span = min(width, gpu.lanes * (vector if in_vectors else 1))
     weights, ids = problem.outputs
     return {

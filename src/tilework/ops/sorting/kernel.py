@@ -3,8 +3,6 @@
 No step uses an atomic on global memory, so an expert's routes always come out in ascending order.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -47,7 +45,7 @@ def scan_kernel(
 def place_kernel(
     routes: Routes,
     chunks: Chunks,
-    layout: Any,
+    layout: tl.tuple,
     PIPELINE: tl.constexpr,
     EPILOGUE: tl.constexpr,
     OVERLAP: tl.constexpr,

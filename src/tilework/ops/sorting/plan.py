@@ -46,7 +46,13 @@ def sorting_arguments(sort: Sort, policy: SortingPolicy) -> dict[str, Any]:
     recounts = policy.pipeline == "recount"
     return {
         "routes": Routes(
-            matrix(sort.ids), Varying(tokens), max(k, 1), sort.experts, sort.bins, sort.enabled, sort.token_limit
+            matrix(sort.ids),
+            Varying(tokens),
+            max(k, 1),
+            sort.experts,
+            sort.bins,
+            sort.enabled,
+            sort.token_limit,
         ),
         "chunks": Chunks(
             count=Varying(count),
@@ -72,8 +78,15 @@ def placing_launches(
     overlap = gpu.overlaps_launches
     if policy.pipeline == "read_scan":
         tile = {"ROWS": _SCAN_ROWS, "BINS": _SCAN_BINS, "OVERLAP": overlap}
-        yield Launch("scan counts", scan_kernel, sort.bins // _SCAN_BINS, arguments | tile, 8, overlap=overlap)
-    parts = {"layout": layout, "PIPELINE": PIPELINES[policy.pipeline], "EPILOGUE": epilogue, "OVERLAP": overlap}
+        yield Launch(
+            "scan counts", scan_kernel, sort.bins // _SCAN_BINS, arguments | tile, 8, overlap=overlap
+        )
+    parts = {
+        "layout": layout,
+        "PIPELINE": PIPELINES[policy.pipeline],
+        "EPILOGUE": epilogue,
+        "OVERLAP": overlap,
+    }
     yield Launch(
         "place routes",
         place_kernel,
@@ -81,5 +94,8 @@ def placing_launches(
         arguments | parts,
         policy.warps,
         overlap=overlap,
-        notes={"pipeline": f"{policy.pipeline}: {_REASONS[policy.pipeline]}", "tile": f"{policy.chunk} routes"},
+        notes={
+            "pipeline": f"{policy.pipeline}: {_REASONS[policy.pipeline]}",
+            "tile": f"{policy.chunk} routes",
+        },
     )

@@ -1,0 +1,28 @@
+"""Every kernel of the layer compiles, and fits, for GPUs that this machine need not have."""
+
+import pytest
+import torch
+from moe.layers import random_experts, random_tokens
+
+import tilework as tw
+
+
+@pytest.mark.parametrize("gpu", ["h100", "mi300x", "l40s"])
+@pytest.mark.parametrize(
+    ("tokens", "dtype"),
+    [(1, torch.bfloat16), (300, torch.float32), (700, torch.float16), (8192, torch.bfloat16)],
+)
+def test_default_policies(gpu, tokens, dtype):
+    experts = random_experts(72, 1024, 352, dtype, "meta", biases=True)
+    x, logits = random_tokens(tokens, experts)
+    plans = [
+        tw.explain(tw.topk_softmax, logits, 4, gpu=gpu),
+        tw.explain(tw.moe_layer, x, logits, experts, 4, gpu=gpu),
+        tw.explain(tw.fused_moe, x, experts, *tw.topk_softmax(logits, 4), gpu=gpu),
+    ]
+    for plan in plans:
+        kernels = plan.compile()
+        assert kernels
+        for kernel in kernels:
+            assert kernel.asm["hsaco" if gpu == "mi300x" else "cubin"]
+            assert kernel.metadata.shared <= plan.gpu.shared_bytes

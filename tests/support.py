@@ -1,0 +1,77 @@
+"""What the tests share: published sizes, awkward tensors and the comparison with an oracle."""
+
+import contextlib
+import json
+import os
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+# A row's error over its length. A result that is rounded three times stays under half of these.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+_SIZES = json.loads(Path(__file__).with_name("sizes.json").read_text())
+
+
+def sizes(operator, too_large_to_interpret=lambda *case: False):
+    """Parametrize over the sizes that Composable Kernel and AITER test an operator at."""
+    table = _SIZES[operator]
+    cases = [
+        pytest.param(*case, marks=[pytest.mark.no_interpreter] if too_large_to_interpret(*case) else [])
+        for case in table["cases"]
+    ]
+    return pytest.mark.parametrize(table["columns"], cases)
+
+
+def assert_rows_close(actual, expected, dtype=None):
+    """Each row is judged alone, so that a wrong one cannot hide among many. A zero row must be exact."""
+    assert actual.shape == expected.shape
+    expected = expected.to(actual.device, torch.float64)
+    error = (actual.double() - expected).norm(dim=-1)
+    allowed = TOLERANCES[dtype or actual.dtype] * expected.norm(dim=-1)
+    wrong = ~(error <= allowed)
+    assert not wrong.any(), f"{wrong.sum()} rows are wrong, by up to {(error / allowed).max()} tolerances"
+
+
+@contextlib.contextmanager
+def dirty_memory():
+    """Inside, `torch.empty` returns NaN or the largest integer, where fresh pages would be zero."""
+    empty = torch.empty
+
+    def dirty(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "empty", dirty)
+        yield
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    with warnings.catch_warnings(action="ignore"):  # the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _copy_into(tensor, rows, columns, cut):
+    junk = torch.nan if tensor.is_floating_point() else 99
+    view = cut(torch.full((*tensor.shape[:-2], rows, columns), junk, device=tensor.device).to(tensor.dtype))
+    return view.copy_(tensor)
+
+
+# The same values in other strides, with junk in the gaps.
+LAYOUTS = {
+    "contiguous": lambda t: t,
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "column_slice": lambda t: _copy_into(t, t.shape[-2], t.shape[-1] + 7, lambda wide: wide[..., 3:-4]),
+    "alternate_rows": lambda t: _copy_into(t, 2 * t.shape[-2], t.shape[-1], lambda tall: tall[..., ::2, :]),
+    "alternate_columns": lambda t: _copy_into(t, t.shape[-2], 2 * t.shape[-1], lambda wide: wide[..., ::2]),
+}
