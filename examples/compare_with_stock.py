@@ -1,7 +1,7 @@
 """Compare a transformers MoE model on Tilework with the same model on stock experts.
 
-    python examples/compare_with_stock.py accuracy ibm-granite/granite-3.1-1b-a400m-instruct
-    python examples/compare_with_stock.py decoding ibm-granite/granite-3.1-1b-a400m-instruct
+python examples/compare_with_stock.py accuracy ibm-granite/granite-3.1-1b-a400m-instruct
+python examples/compare_with_stock.py decoding ibm-granite/granite-3.1-1b-a400m-instruct
 """
 
 import statistics
@@ -50,13 +50,21 @@ def load(name: str, dtype: torch.dtype, device: str) -> tuple[PreTrainedModel, t
     return model, AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids.to(device)
 
 
+def switch(model: PreTrainedModel, experts: str) -> None:
+    """The setter can do nothing in silence, and stock would then be compared with itself."""
+    model.set_experts_implementation(experts)
+    hooked = [module for module in model.modules() if hasattr(module, "is_concatenated")]
+    if any(module.config._experts_implementation != experts for module in hooked):
+        raise SystemExit(f"transformers did not switch the model's experts to {experts}.")
+
+
 @app.command()
 def accuracy(name: str, device: str = "cpu") -> None:
     """Mean KL divergence of the next-token distributions from stock eager's, in fp32."""
     model, tokens = load(name, torch.float32, device)
 
     def log_probabilities(experts: str) -> torch.Tensor:
-        model.set_experts_implementation(experts)
+        switch(model, experts)
         return model(tokens).logits[0].double().log_softmax(-1)
 
     stock, ours = log_probabilities("eager"), log_probabilities("tilework")
@@ -78,7 +86,7 @@ def decoding(name: str, device: str = "cpu", steps: int = 48) -> None:
     for chunk in (prompt, *continuation.split(1, dim=1)):
         contenders = contenders[1:] + contenders[:1]
         for experts in contenders:
-            model.set_experts_implementation(experts)
+            switch(model, experts)
             start = time.perf_counter()
             model(chunk, past_key_values=caches[experts]).logits[0, -1].argmax().item()
             seconds[experts].append(time.perf_counter() - start)

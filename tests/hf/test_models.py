@@ -1,0 +1,73 @@
+"""Whole models on Tilework against the same models on stock eager experts."""
+
+import pytest
+import torch
+from hf.models import FAMILIES, VOCABULARY, hooked_modules, tiny_model
+from transformers import AutoModelForCausalLM
+
+
+def tokens_on(device, length=5):
+    return torch.randint(VOCABULARY, (2, length)).to(device)
+
+
+def logits(model, experts, tokens):
+    model.set_experts_implementation(experts)
+    return model(tokens, use_cache=False).logits
+
+
+def assert_matches(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_stock(family, device, calls):
+    model, tokens = tiny_model(family).to(device), tokens_on(device)
+    expected = logits(model, "eager", tokens)
+    assert not calls
+
+    assert_matches(logits(model, "tilework", tokens), expected)
+    assert len(calls) == 2  # one a layer
+
+    for module in hooked_modules(model):
+        module.down_proj.zero_()
+    assert (logits(model, "eager", tokens) - expected).abs().max() > 0.1, "the experts should matter"
+
+
+@pytest.mark.no_interpreter
+def test_loaded_model_generates_what_stock_does(device, calls, tmp_path):
+    stock = tiny_model("granitemoe")
+    stock.save_pretrained(tmp_path)
+    ours = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="tilework")
+
+    settings = {"inputs": tokens_on(device), "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(ours.to(device).generate(**settings), stock.to(device).generate(**settings))
+    assert len(calls) == 2 * 4  # decoding too, where transformers swaps some implementations
+
+
+@pytest.mark.no_interpreter
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_model_compiles_to_one_graph(family, device):
+    model = tiny_model(family, num_hidden_layers=1).to(device)
+    operators = []
+
+    def backend(graph, inputs):
+        operators.extend(str(node.target) for node in graph.graph.nodes)
+        # On a CPU, Inductor would spend half a minute in the C++ compiler.
+        name = "inductor" if device.type == "cuda" else "aot_eager"
+        return torch._dynamo.lookup_backend(name)(graph, inputs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for length in (5, 7):  # the second length makes the token count symbolic
+        tokens = tokens_on(device, length)
+        expected = logits(model, "eager", tokens)
+        assert_matches(logits(compiled, "tilework", tokens), expected)
+    assert any(name.startswith("tilework.fused_moe") for name in operators)
+
+
+def test_backward_raises(device):
+    model = tiny_model("mixtral", "tilework", num_hidden_layers=1).to(device).requires_grad_()
+    tokens = tokens_on(device)
+    loss = model(tokens, labels=tokens).loss
+    with pytest.raises(NotImplementedError, match="no backward"):
+        loss.backward()
