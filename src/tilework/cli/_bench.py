@@ -58,14 +58,17 @@ def layer(
     builders = {OURS: build_tilework, **present}
     report = Report(device_name(target), installed_versions(), absent)
     method = "in a CUDA graph" if target.type == "cuda" else "by the wall clock"
-    typer.echo(f"The MoE layer in bfloat16 on {report.device}: microseconds a call, {method}.")
+    title = f"The MoE layer in bfloat16 on {report.device}: microseconds a call, {method}."
     cells = (cell for shape in shapes for cell in time_shape(shape, token_counts, builders, target))
-    _fill_and_show(report, cells, len(shapes) * len(token_counts), json_path)
+    _fill_and_show(title, report, cells, len(shapes) * len(token_counts), json_path)
 
 
-def _fill_and_show(report: "Report", cells: Iterable["Cell"], total: int, json_path: Path | None) -> None:
+def _fill_and_show(
+    title: str, report: "Report", cells: Iterable["Cell"], total: int, json_path: Path | None
+) -> None:
     """Run any benchmark's cells. A run that is cut short still shows and saves those it finished."""
     _save(report, json_path)  # a bad path should fail before the timing, not after
+    typer.echo(title)
     try:
         for cell in with_progress(cells, total, "Timing"):
             report.cells.append(cell)

@@ -40,7 +40,7 @@ def generate(
 
     target = resolve_device(device)
     try:
-        from tilework.hf._loading import load
+        from tilework.hf._loading import as_one_sentence, load
     except ImportError as error:
         fail(error)
     if not sys.stderr.isatty():
@@ -50,10 +50,11 @@ def generate(
 
     try:
         network, tokenizer = load(model, experts, getattr(torch, dtype) if dtype else None, target)
+        with as_one_sentence("Cannot encode the prompt"):
+            inputs = _encode(tokenizer, prompt, network.get_input_embeddings().num_embeddings)
     except ValueError as error:
         fail(error)
-    inputs = _encode(tokenizer, prompt).to(target)
-    first, *later = _stream_answer(network, tokenizer, inputs, max_tokens)
+    first, *later = _stream_answer(network, tokenizer, inputs.to(target), max_tokens)
 
     summary = f"Experts: {experts}, on {target}. First token after {first:.2f} s"
     if later:
@@ -62,7 +63,7 @@ def generate(
     typer.echo(f"\n{summary}.", err=True)
 
 
-def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str) -> "BatchEncoding":
+def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str, vocabulary: int) -> "BatchEncoding":
     if tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
@@ -70,7 +71,9 @@ def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str) -> "BatchEncoding
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
     if inputs["input_ids"].numel() == 0:
-        fail("The model's tokenizer finds no tokens in the prompt.")
+        raise ValueError("the tokenizer finds no tokens in it")
+    if (largest := int(inputs["input_ids"].max())) >= vocabulary:
+        raise ValueError(f"the tokenizer gives token {largest}, but the model has only {vocabulary}")
     return inputs
 
 
@@ -87,12 +90,16 @@ def _stream_answer(
             arrivals.append(time.perf_counter())
             super().put(value)
 
+    # Cleaning up spaces would alter the answer; asked to, some tokenizers warn in the middle of it.
+    streamer = TimedStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     model.generate(
         input_ids=inputs["input_ids"],
         attention_mask=inputs.get("attention_mask"),
         max_new_tokens=max_tokens,
         do_sample=False,
         num_beams=1,
-        streamer=TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        streamer=streamer,
     )
     return [end - start for start, end in itertools.pairwise(arrivals)]

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 
-DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
+]
 
 
 def fail(sentence: object) -> NoReturn:

@@ -1,0 +1,69 @@
+"""The layer benchmark's reference, costs and sizing."""
+
+import pytest
+import torch
+
+from tilework.bench.ceilings import Ceilings, measure_ceilings
+from tilework.bench.layer import sizing
+from tilework.bench.layer.cases import DEFAULT_MODELS, DEFAULT_TOKENS, SHAPES, Shape
+from tilework.bench.layer.reference import plain_layer
+from tilework.bench.layer.vllm_tiles import tuned_tiles
+
+CPU = torch.device("cpu")
+
+
+def test_the_reference_follows_the_definition():
+    shape = Shape("tiny", 5, 2, 8, 6)
+    weights = shape.random_weights(torch.float64, torch.Generator().manual_seed(0))
+    x, logits = torch.randn(7, 8, dtype=torch.float64), torch.randn(7, 5, dtype=torch.float64)
+
+    expected = torch.zeros_like(x)
+    for token in range(7):
+        best = logits[token].argsort(descending=True)[:2]
+        for expert, share in zip(best, logits[token, best].softmax(0), strict=True):
+            gate, up = (weights.gate_up[expert] @ x[token]).split(6)
+            expected[token] += share * weights.down[expert] @ (gate * gate.sigmoid() * up)
+    torch.testing.assert_close(plain_layer(x, logits, weights, 2), expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "touched", "microseconds"),
+    [("qwen3", 1, 8, 23.4), ("dsv3", 1024, 256, 875), ("mixtral", 8192, 8, 7247), ("olmoe", 8192, 64, 1035)],
+)
+def test_an_h100s_floor_is_the_longer_of_reading_and_multiplying(model, tokens, touched, microseconds):
+    shape, h100 = SHAPES[model], Ceilings(3.22e12, 797e12)
+    floor = h100.floor_microseconds(touched * shape.expert_parameters * 2, shape.flops(tokens))
+    assert floor == pytest.approx(microseconds, rel=0.005)
+
+
+def test_the_memory_bound_is_two_intermediates_and_the_output():
+    assert Shape("tiny", 5, 3, 100, 7).bound_bytes(10, torch.bfloat16) == 2 * (30 * 7 + 30 * 100 + 10 * 100)
+
+
+def test_every_default_gpu_cell_has_tuned_tiles_for_vllm():
+    for model in DEFAULT_MODELS["cuda"]:
+        for tokens in DEFAULT_TOKENS["cuda"]:
+            assert tuned_tiles(model, tokens)["BLOCK_SIZE_M"] >= 16
+
+
+@pytest.mark.parametrize(
+    ("bf16_rate", "fp32_rate", "free", "tokens", "dtype"),
+    [
+        (2e12, 2e11, 2**34, 1024, torch.bfloat16),
+        (1e10, 1e11, 2**34, 64, torch.float32),  # no bf16 instructions
+        (1e8, 1e9, 2**34, 16, torch.float32),
+        (2e12, 2e11, 2**20, 16, torch.bfloat16),
+    ],
+)
+def test_the_trial_is_sized_to_the_cpu(monkeypatch, bf16_rate, fp32_rate, free, tokens, dtype):
+    rates = {torch.bfloat16: bf16_rate, torch.float32: fp32_rate}
+    monkeypatch.setattr(sizing, "_cpu_flops_per_second", lambda shape, dtype: rates[dtype])
+    monkeypatch.setattr(sizing, "free_bytes", lambda device: free)
+    assert sizing.choose_trial(CPU) == (SHAPES["granite"], tokens, dtype)
+
+
+@pytest.mark.gpu
+def test_measured_ceilings_are_a_gpus():
+    ceilings = measure_ceilings(torch.device("cuda"))
+    assert 5e10 < ceilings.bytes_per_second < 2e13
+    assert 1e12 < ceilings.flops_per_second < 1e16

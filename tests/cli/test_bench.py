@@ -1,0 +1,121 @@
+import json
+import re
+import statistics
+
+import pytest
+
+from tilework.bench.layer import contenders
+
+TINY = ("bench", "--models", "4x2x64x32")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "results.json"
+
+
+def add_peer(monkeypatch, name, build=contenders.build_plain_pytorch, module="torch"):
+    monkeypatch.setitem(contenders.PEERS, name, contenders.Peer(build, module, needs_gpu=False))
+
+
+@pytest.mark.no_interpreter
+def test_table_and_json_agree(tilework, device, path):
+    result = tilework(
+        *TINY, "--tokens", "1, 5", "--peers", "transformers", "--device", device, "--json", path
+    )
+    assert result.exit_code == 0, result.output
+    document = json.loads(path.read_text())
+    assert [cell["case"] for cell in document["cells"]] == [
+        {"model": "4x2x64x32", "tokens": n} for n in (1, 5)
+    ]
+    assert "torch" in document["versions"]
+
+    ratios = []
+    for cell in document["cells"]:
+        ours, peer = (cell["measurements"][name] for name in ("tilework", "transformers"))
+        assert ours["failure"] is None and peer["failure"] is None
+        assert 0 < ours["error"] < 0.02
+        assert (ours["extra_bytes"] is not None) == (device.type == "cuda")
+        ratios.append(peer["microseconds"] / ours["microseconds"])
+        assert re.search(rf"4x2x64x32 +{cell['case']['tokens']} .* {ratios[-1]:.2f}x", result.stdout)
+    assert f"{statistics.geometric_mean(ratios):.2f}x transformers (geometric mean of 2" in result.stdout
+
+
+def test_absent_peers_are_named(tilework, monkeypatch, tmp_path, path):
+    (tmp_path / "broken_peer.py").write_text("raise OSError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    add_peer(monkeypatch, "missing", module="missing_peer.moe")
+    add_peer(monkeypatch, "broken", module="broken_peer")
+    reasons = {
+        "vllm": "it needs a GPU",
+        "vllm-tuned": "it needs a GPU",
+        "missing": "missing_peer is not installed",
+        "broken": "importing broken_peer raised OSError: undefined symbol",
+    }
+
+    result = tilework(*TINY, "--tokens", 1, "--device", "cpu", "--json", path)
+    assert result.exit_code == 0
+    assert json.loads(path.read_text())["absent_peers"] == reasons
+    for peer, reason in reasons.items():
+        assert f"{peer} was not timed: {reason}\n" in result.stdout
+
+
+def test_a_failing_peer_is_reported_and_does_not_fail_the_run(tilework, monkeypatch):
+    def build(shape, weights):
+        raise RuntimeError("no [/kernel]")
+
+    add_peer(monkeypatch, "[/peer]", build)
+    result = tilework(*TINY, "--tokens", 1, "--peers", "[/peer]", "--device", "cpu")
+    assert result.exit_code == 0
+    assert "[/peer] us" in result.stdout
+    assert "[/peer] failed at model 4x2x64x32, tokens 1: RuntimeError: no [/kernel]" in result.stdout
+
+
+@pytest.mark.no_interpreter
+def test_our_wrong_result_fails_and_has_no_time(tilework, device, wrong_layer, path):
+    result = tilework(*TINY, "--tokens", 300, "--peers", "none", "--device", device, "--json", path)
+    assert result.exit_code == 1
+    assert "wrong result" in result.stdout
+    (cell,) = json.loads(path.read_text())["cells"]
+    assert list(cell["measurements"]) == ["tilework"]
+    assert cell["measurements"]["tilework"]["microseconds"] is None
+
+
+def test_cells_before_a_shape_that_does_not_fit_are_kept(tilework, path):
+    models = "4x2x64x32,512x2x999999x999999"
+    result = tilework("bench", "--models", models, "--tokens", 1, "--peers", "none", "--json", path)
+    assert result.exit_code == 1
+    assert result.stderr.startswith("Timing 512x2x999999x999999 at 1 tokens needs")
+    assert "4x2x64x32" in result.stdout
+    assert len(json.loads(path.read_text())["cells"]) == 1
+
+
+def test_progress_is_drawn_on_a_terminal_only(tilework, monkeypatch):
+    command = (*TINY, "--tokens", "1,2", "--peers", "none", "--device", "cpu")
+    assert tilework(*command).stderr == ""
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "1/2" in tilework(*command).stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("--models", "[/bold]", "No model is named [/bold]: try mixtral"),
+        ("--models", "4x2x64", "No model is named 4x2x64"),
+        ("--models", "4x0x64x32", "No model is named 4x0x64x32"),
+        ("--models", "4x5x64x32", "sends each token to 5 experts, but has only 4"),
+        ("--tokens", "0", "positive whole numbers, not 0"),
+        ("--tokens", "16,-1", "positive whole numbers, not -1"),
+        ("--tokens", "1.5", "positive whole numbers, not 1.5"),
+        ("--peers", "sglang", "No peer is named sglang: try vllm"),
+        ("--device", "tpu", "no device tpu"),
+    ],
+)
+def test_bad_flags_are_refused(refusal, flag, value, message):
+    assert message in refusal("bench", flag, value)
+
+
+def test_an_unwritable_path_is_refused_before_any_timing(refusal, tmp_path):
+    path = tmp_path / "absent" / "results.json"
+    assert refusal(*TINY, "--peers", "none", "--json", path).startswith(f"Cannot write {path}")
