@@ -8,6 +8,7 @@ import os
 
 import pytest
 import torch
+
 from support import INTERPRETED
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -30,6 +31,12 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture
+def hopper():
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
@@ -41,6 +48,10 @@ def pytest_collection_modifyitems(items):
             item
             for item in items
             if "device" in item.fixturenames and not item.get_closest_marker("no_interpreter")
+        ]
+    else:
+        items[:] = [
+            item for item in items if item.get_closest_marker("gpu") or not item.get_closest_marker("no_twin")
         ]
     if not torch.cuda.is_available():
         for item in items:

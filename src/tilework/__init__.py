@@ -3,6 +3,7 @@
 from tilework.moe.experts import Experts
 from tilework.moe.layer import fused_moe, moe_layer
 from tilework.moe.policy import MoePolicy
+from tilework.ops.gemm.api import gemm, grouped_gemm
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.routing.api import route, topk_softmax
 from tilework.ops.routing.policy import RoutingPolicy
@@ -17,6 +18,8 @@ __all__ = [
     "SortingPolicy",
     "explain",
     "fused_moe",
+    "gemm",
+    "grouped_gemm",
     "moe_layer",
     "route",
     "topk_softmax",

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from moe.layers import random_experts, random_tokens
 
 import tilework as tw
+from moe.layers import random_experts, random_tokens
 
 
 @pytest.mark.parametrize("gpu", ["h100", "mi300x", "l40s"])

@@ -3,13 +3,13 @@
 import random
 from dataclasses import replace
 
-import oracles
 import pytest
 import torch
+
+import oracles
+import tilework as tw
 from moe.layers import random_experts, random_tokens
 from support import assert_rows_close, no_synchronisation
-
-import tilework as tw
 from tilework.runtime.compiler import compiled_kernel_count
 
 

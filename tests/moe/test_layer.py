@@ -2,14 +2,14 @@
 
 import random
 
-import oracles
 import pytest
 import torch
 import torch.nn.functional as F
+
+import oracles
+import tilework as tw
 from moe.layers import random_experts, random_tokens
 from support import LAYOUTS, assert_rows_close, dirty_memory, sizes
-
-import tilework as tw
 
 
 def check_layer(experts, tokens, k, activation=oracles.swiglu, policy=None, **rule):
@@ -83,6 +83,7 @@ def test_deepseek_routing(device):
     check_layer(experts, 20, 3, bias=torch.randn(16, device=device) / 4, **rule)
 
 
+@pytest.mark.no_twin
 @pytest.mark.parametrize("sorting", ["recount", "sum_counts", "read_scan"])
 @pytest.mark.parametrize(
     ("pipeline", "epilogue", "scatter"),
@@ -93,6 +94,31 @@ def test_other_policies(device, sorting, pipeline, epilogue, scatter):
     routing = tw.RoutingPolicy("warp_per_row", rows=8, warps=4)
     policy = tw.MoePolicy(routing, tw.SortingPolicy(sorting, 24, 4), product, product, scatter)
     check_layer(random_experts(3, 136, 72, torch.float16, device, biases=True), 90, 3, policy=policy)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("epilogue", "scatter", "keywords"),
+    [
+        ("cshuffle", True, {}),
+        ("cshuffle", False, {"interleaved": True, "biases": True}),
+        ("direct", True, {"gated": False, "biases": True}),
+        ("cshuffle", True, {"layout": LAYOUTS["transposed"]}),
+    ],
+)
+@pytest.mark.parametrize("tile_n", [128, 256])
+def test_hopper_pipeline(hopper, tile_n, epilogue, scatter, keywords):
+    experts = random_experts(9, 328, 200, torch.bfloat16, "cuda", **keywords)
+    product = tw.GemmPolicy("hopper", epilogue, 128, tile_n, 64, warps=8, stages=3, band=2, overlap=True)
+    policy = tw.MoePolicy(
+        tw.RoutingPolicy("warp_per_row", 8, 4),
+        tw.SortingPolicy("sum_counts", 24, 4),
+        product,
+        product,
+        scatter,
+    )
+    for tokens in (1, 200, 7000):
+        check_layer(experts, tokens, 3, oracles.swiglu if experts.gated else F.silu, policy)
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])

@@ -1,14 +1,17 @@
 import random
 
-import oracles
 import pytest
 import torch
+
+import oracles
+import tilework as tw
 from support import LAYOUTS, dirty_memory, sizes
 
-import tilework as tw
-
 POLICIES = [None, tw.RoutingPolicy("warp_per_row", 8, 4), tw.RoutingPolicy("block_per_row", 2, 4)]
-every_path = pytest.mark.parametrize("policy", POLICIES, ids=["default", "warp", "block"])
+every_path = pytest.mark.parametrize(
+    "policy",
+    [None, *(pytest.param(each, id=each.pipeline, marks=pytest.mark.no_twin) for each in POLICIES[1:])],
+)
 
 
 def assert_routes(actual, expected):

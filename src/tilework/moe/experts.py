@@ -73,7 +73,7 @@ class Experts(torch.nn.Module):
         self.traced()  # so that a function which cannot be fused is refused here
 
     def traced(self) -> ExpertWeights:
-        """The experts as they are now: tensors may be replaced, and what the activation captures may change."""
+        """The experts as they are now: tensors, and what the activation captures, may have changed."""
         inputs = (torch.float32, torch.float32) if self.gated else (torch.float32,)
         activation = trace(self.activation, inputs)
         return ExpertWeights(

@@ -30,7 +30,7 @@ def fused_moe(
 ) -> torch.Tensor:
     """For each token of `x` [..., hidden], sum `weights[slot] * expert[ids[slot]](token)` over its slots.
 
-    `weights` and `ids` are [..., k]. An id outside the experts is skipped, and a repeated one counts each time.
+    `weights` and `ids` are [..., k]. An id out of range is skipped, and a repeated one counts each time.
     """
     check_type("experts", experts, Experts)
     return run_experts(x, experts.traced(), weights, ids, policy=policy)

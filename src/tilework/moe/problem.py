@@ -96,9 +96,8 @@ class GivenRoutesProblem(LayerProblem):
         check_shape("weights", self.weights, self.ids.shape)
         check_dtype("weights", self.weights.dtype, FLOATS)
         tokens, k = self.weights.shape
-        if (k > 1 and self.weights.strides[1] != 1) or (
-            tokens > 1 and k > 0 and self.weights.strides[0] != k
-        ):
+        token_stride, slot_stride = self.weights.strides
+        if self.weights.numel and ((k > 1 and slot_stride != 1) or (tokens > 1 and token_stride != k)):
             raise ValueError(
                 "weights is not contiguous; tw.fused_moe takes any strides, its operator does not."
             )

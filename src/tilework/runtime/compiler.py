@@ -30,7 +30,7 @@ _KERNELS: dict[tuple[Any, ...], Any] = {}
 def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None) -> Any:
     """Return Triton's CompiledKernel. One is loaded onto a single device, so each device gets its own."""
     signature = _Signature(launch)
-    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
     if launch.overlap:
         options["launch_pdl"] = True
     key = (launch.kernel, signature.key(), *options.items(), gpu.arch, device)
@@ -95,7 +95,9 @@ class _Signature:
 
     def _type(self, value: Any, path: Path) -> Any:
         if isinstance(value, tuple):
-            return like(value, [self._type(part, (*path, place)) for place, part in enumerate(value)])
+            types = [self._type(part, (*path, place)) for place, part in enumerate(value)]
+            _check_nesting(value, types)
+            return like(value, types)
         if isinstance(value, tl.constexpr) or (type(value) is int and value == 1):
             self.constants[path] = getattr(value, "value", value)
             return "constexpr"
@@ -114,6 +116,15 @@ class _Signature:
 
     def _divisible(self, path: Path, divisor: int) -> None:
         self.hints[path] = [["tt.divisibility", divisor]]
+
+
+def _check_nesting(group: tuple[Any, ...], types: list[Any]) -> None:
+    """Triton 3.6 turns an inner group's constants into None, unless the outer one is in one of two orders."""
+    inner = [place for place, kind in enumerate(types) if isinstance(kind, tuple)]
+    if not inner or "constexpr" in types[inner[-1] :]:
+        return
+    if "constexpr" in types or len(inner) < len(types) - inner[0]:
+        raise TypeError(f"{type(group).__name__} holds another group, so its last field must be a constant.")
 
 
 def _placeholder(buffer: Buffer) -> Any:

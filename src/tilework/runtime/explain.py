@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tilework.runtime.gpu import Gpu, gpu_of, named_gpu
-from tilework.runtime.operator import OPERATORS
+from tilework.runtime.gpu import gpu_of, named_gpu
+from tilework.runtime.operator import OPERATORS, Operator
 from tilework.runtime.plan import Plan
 
 
@@ -18,34 +18,41 @@ def explain(operator: Callable[..., Any], *args: Any, gpu: str | None = None, **
     The Plan is for the GPU that holds the tensors, or for the one that `gpu` names, such as "h100". With a
     name, the tensors may be anywhere, the meta device included.
     """
-    try:
-        with torch.no_grad(), _Planning(None if gpu is None else named_gpu(gpu)):
-            operator(*args, **kwargs)
-    except _Planned as planned:
-        return planned.plan
-    raise ValueError(f"operator is {operator!r}, which ran no Tilework operator; pass one such as tw.gemm.")
+    chosen = None if gpu is None else named_gpu(gpu)
+    call = _first_call(operator, *args, **kwargs)
+    device = next(leaf.device for leaf in tree_leaves(call.arguments) if isinstance(leaf, torch.Tensor))
+    chosen = chosen or (None if device.type == "meta" else gpu_of(device))
+    if chosen is None:
+        raise ValueError(
+            f"The tensors are on {device}, where nothing is launched; pass gpu='h100' or another."
+        )
+    return call.operator.plan(chosen, *call.arguments)
 
 
-class _Planned(Exception):
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+def rehearse(function: Callable[..., Any], *args: Any) -> None:
+    """Raise what the operator that `function` calls would raise, and run nothing."""
+    if not torch.compiler.is_compiling():  # tracing is a rehearsal already
+        call = _first_call(function, *args)
+        call.operator.check(*call.arguments)
 
 
-class _Planning(TorchDispatchMode):
-    """Stops at the first Tilework operator."""
+class _Call(Exception):
+    def __init__(self, operator: Operator, arguments: tuple[Any, ...]) -> None:
+        self.operator, self.arguments = operator, arguments
 
-    def __init__(self, gpu: Gpu | None) -> None:
-        super().__init__()
-        self.gpu = gpu
 
+class _StopAtOperator(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in OPERATORS:
             return func(*args, **(kwargs or {}))
-        device = next(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
-        gpu = self.gpu or (None if device.type == "meta" else gpu_of(device))
-        if gpu is None:
-            raise ValueError(
-                f"The tensors are on {device}, where nothing is launched; pass gpu='h100' or another."
-            )
         fills_out = not isinstance(args[0], str)
-        raise _Planned(OPERATORS[func].plan(gpu, *(args if fills_out else ((), *args))))
+        raise _Call(OPERATORS[func], args if fills_out else ((), *args))
+
+
+def _first_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Call:
+    try:
+        with torch.no_grad(), _StopAtOperator():
+            function(*args, **kwargs)
+    except _Call as call:
+        return call
+    raise ValueError(f"operator is {function!r}, which ran no Tilework operator; pass one such as tw.gemm.")

@@ -12,6 +12,7 @@ from tilework.runtime.checks import check_dtype, check_shape, check_type
 from tilework.runtime.gpu import Gpu, gpu_of
 from tilework.runtime.gradients import refuse_gradients
 from tilework.runtime.launch import Launch, buffers_in
+from tilework.runtime.overlap import coincide, overlap
 from tilework.runtime.plan import Plan
 from tilework.runtime.policy import Policy
 from tilework.runtime.problem import Problem
@@ -77,6 +78,23 @@ class Operator:
         assert plan is not None
         return plan
 
+    def check(self, out: Tensors, policy: str, *arguments: Any) -> None:
+        """Raise whatever the call would."""
+        tensors: dict[str, torch.Tensor] = {}
+        described = self._describe(out, arguments, tensors)
+        _, plan = self._prepare(gpu_of(_common_device(tensors)), policy, described)
+        self._check_overlap(len(out), tensors, plan)
+
+    def _check_overlap(self, outputs: int, tensors: dict[str, torch.Tensor], plan: Plan | None) -> None:
+        in_place = self.problem_type.in_place if plan is None or plan.policy.allows_in_place else ()
+        named = list(tensors.items())  # the outputs come first
+        for place, (output_name, output) in enumerate(named[:outputs]):
+            for name, tensor in named[place + 1 :]:
+                if overlap(output, tensor) and not (
+                    name.partition("[")[0] in in_place and coincide(output, tensor)
+                ):
+                    raise ValueError(f"{output_name} shares memory with {name}; pass a tensor of its own.")
+
     def _register(self) -> None:
         typed = ", ".join(f"{kind} {name}" for kind, name in zip(self._kinds, self._names, strict=True))
         name = f"tilework::{self.name}"
@@ -96,7 +114,9 @@ class Operator:
         described = self._describe(out, arguments, tensors)
         device = _common_device(tensors)
         results, plan = self._prepare(gpu_of(device), policy, described)
-        if not out:
+        if out:
+            self._check_overlap(len(out), tensors, plan)
+        else:
             out = [torch.empty(result.shape, dtype=result.dtype, device=device) for result in results]
             tensors.update((result.name, tensor) for result, tensor in zip(results, out, strict=True))
         if plan is None:

@@ -20,6 +20,11 @@ class Policy:
     def check(self) -> None:
         """Refuse values that suit no Problem. Whether they suit a given one is checked when it is planned."""
 
+    @property
+    def allows_in_place(self) -> bool:
+        """False if an output is written before every input has been read at the same place."""
+        return True
+
     @classmethod
     def from_text(cls, text: str) -> Self:
         values = json.loads(text)

@@ -1,6 +1,7 @@
 """The base of every Problem."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -16,6 +17,9 @@ class Problem:
     """
 
     out: tuple[Buffer, ...]
+
+    # The arguments that may be an output itself. No other may share memory with one.
+    in_place: ClassVar[tuple[str, ...]] = ()
 
     def results(self) -> tuple[Buffer, ...]:
         """The outputs to allocate, made with `result`."""

@@ -33,10 +33,10 @@ class Extent(NamedTuple):
 
     rows: int
     columns: int
-    pairing: str
     row_tiles: int  # with a table, the most that it can hold
     table: TileTable | None
     routes: Buffer | None
+    pairing: str
 
 
 class Fusion(NamedTuple):
@@ -45,13 +45,14 @@ class Fusion(NamedTuple):
     out: Operand
     # For each part of the accumulator its scales and then its biases; next, the function's own operands;
     # last, if `adds`, the output itself.
-    operands: tuple[Operand, ...]
-    count: tl.constexpr  # of operands: Triton 3.6 cannot take the length of a tuple that holds None
-    scales: tl.constexpr
-    biases: tl.constexpr
-    function: Any
-    adds: bool
-    atomic: bool
+    operands: tuple[Operand, ...] = ()
+    operand_count: tl.constexpr = 0  # Triton 3.6 cannot take the length of a tuple that holds None
+    scales: tl.constexpr = 0
+    biases: tl.constexpr = 0
+    function: Any = None
+    adds: bool = False
+    atomic: bool = False
+    column_major: bool = False  # of out
 
 
 class Tiling(NamedTuple):

@@ -40,10 +40,10 @@ def cshuffle_epilogue(
         column = tile.first_column + place * tiling.slice_width
         if out_map is None:
             store(fusion, window, result)
-        elif fusion.out.column_stride == 1:
-            out_map.store([tile.first_row, column], result)
-        else:
+        elif fusion.column_major:
             out_map.store([column, tile.first_row], result.T)
+        else:
+            out_map.store([tile.first_row, column], result)
 
 
 @triton.jit

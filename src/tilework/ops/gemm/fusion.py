@@ -23,8 +23,8 @@ def unpair(accumulator: tl.tensor, extent: Extent) -> tuple[tl.tensor, ...]:
 def fetch(fusion: Fusion, window: Window) -> tuple[tl.tensor, ...]:
     """Load the operands. This is apart from `finish` so that an epilogue can do it early."""
     values = ()
-    for place in tl.static_range(fusion.count):
-        values += (_load(fusion.operands[place], window),)
+    for place in tl.static_range(fusion.operand_count):
+        values += (load_operand(fusion.operands[place], window),)
     return values
 
 
@@ -61,7 +61,7 @@ def store(fusion: Fusion, window: Window, result: tl.tensor) -> None:
 
 
 @triton.jit
-def _load(operand: Operand, window: Window) -> tl.tensor:
+def load_operand(operand: Operand, window: Window) -> tl.tensor:
     pointers = locate(operand, window, window.columns)
     if operand.row_stride is None and operand.column_stride is None:
         return tl.load(pointers)

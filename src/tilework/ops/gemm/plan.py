@@ -9,11 +9,16 @@ import triton.language as tl
 
 from tilework.ops.gemm.arguments import Extent, Factors, Fusion, Operand, Tiling
 from tilework.ops.gemm.epilogue import EPILOGUES, partial_epilogue
+from tilework.ops.gemm.groups import clearing_launches
+from tilework.ops.gemm.hopper.epilogue import STORES
+from tilework.ops.gemm.hopper.kernel import hopper_kernel
+from tilework.ops.gemm.hopper.plan import hopper_arguments
 from tilework.ops.gemm.kernel import gemm_kernel
+from tilework.ops.gemm.notes import product_notes
 from tilework.ops.gemm.pipeline import PIPELINES, merge_pipeline
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product, Term
-from tilework.ops.gemm.tensor_maps import b_by_halves, mappable_out
+from tilework.ops.gemm.tensor_maps import b_by_halves, is_column_major, mappable_out
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, TensorMap, Varying
@@ -24,50 +29,63 @@ _SLICE_BYTES = 128  # of a row: one cache line, and the span of shared memory's 
 
 
 def product_launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
-    factors, extent, tiling = _factors(product, policy), _extent(product, policy), _tiling(product, policy)
+    if product.rows == 0 or product.columns == 0:
+        return
+    policy.check_against(product, gpu)
+    extent, tiling = _extent(product, policy), _tiling(product, policy)
     tiles = extent.row_tiles * ceil_div(product.columns, tiling.width)
     arguments: dict[str, Any] = {
-        "factors": factors,
+        "factors": _factors(product, policy),
         "extent": extent,
         "fusion": _fusion(product, policy),
-        "b_map": _b_map(product, policy),
-        "out_map": _out_map(product, policy, gpu, tiling),
         "tiling": tiling,
-        "PIPELINE": PIPELINES[policy.pipeline],
-        "EPILOGUE": EPILOGUES[policy.epilogue],
         "OVERLAP": policy.overlap,
     }
-    whole = Launch(
-        product.name,
-        gemm_kernel,
-        tiles * policy.split_k,
-        arguments,
-        policy.warps,
-        policy.stages,
-        policy.overlap,
-    )
-    if policy.split_k == 1 or policy.atomic:
-        yield whole
+    shared: dict[str, Any] = {"overlap": policy.overlap, "notes": product_notes(product, policy, tiles)}
+    if policy.pipeline == "hopper":
+        out_view = mappable_out(product) if policy.epilogue == "cshuffle" else None
+        arguments |= hopper_arguments(
+            product, tiling, policy.stages, _epilogue_terms(product, policy), out_view
+        )
+        arguments["STORE"] = STORES[policy.epilogue]
+        yield Launch(product.name, hopper_kernel, min(tiles, gpu.processors), arguments, **shared)
         return
 
-    padded_columns = ceil_div(product.columns, tiling.width) * tiling.columns
-    shape = (policy.split_k, product.rows, padded_columns)
-    partials = _operand(
-        Term(Buffer.dense(f"partial sums of {product.name}", shape, product.accumulator_dtype))
-    )
-    keep = {
-        "fusion": Fusion(partials, (), 0, 0, 0, None, False, False),
-        "out_map": None,
-        "EPILOGUE": partial_epilogue,
+    arguments |= {
+        "b_map": _b_map(product, policy),
+        "out_map": _out_map(product, policy, gpu, tiling),
+        "PIPELINE": PIPELINES[policy.pipeline],
+        "EPILOGUE": EPILOGUES[policy.epilogue],
     }
-    yield replace(whole, arguments=arguments | keep)
+    blocks = tiles * policy.split_k
+    whole = Launch(product.name, gemm_kernel, blocks, arguments, policy.warps, policy.stages, **shared)
+    if policy.adds_atomically and not product.accumulate:
+        yield from clearing_launches(product, gpu)
+    yield from [whole] if policy.split_k == 1 or policy.atomic else _split_and_merge(whole, product)
+
+
+def _split_and_merge(whole: Launch, product: Product) -> Iterator[Launch]:
+    tiling = whole.arguments["tiling"]
+    shape = (tiling.splits, product.rows, ceil_div(product.columns, tiling.width) * tiling.columns)
+    buffer = Buffer.dense(f"partial sums of {product.name}", shape, product.accumulator_dtype)
+    partials = _operand(Term(buffer))
+    keep = {"fusion": Fusion(partials), "out_map": None, "EPILOGUE": partial_epilogue}
+    notes = {**whole.notes, "epilogue": "partial: the accumulator is kept as it is"}
+    yield replace(whole, arguments={**whole.arguments, **keep}, notes=notes)
     merge = {
-        "factors": Factors(partials, partials, policy.split_k, True),
+        "factors": Factors(partials, partials, tiling.splits, True),
         "b_map": None,
         "tiling": tiling._replace(splits=1),
         "PIPELINE": merge_pipeline,
     }
-    yield replace(whole, name=f"merge {product.name}", blocks=tiles, arguments=arguments | merge, stages=1)
+    yield replace(
+        whole,
+        name=f"merge {product.name}",
+        blocks=whole.blocks // tiling.splits,
+        arguments={**whole.arguments, **merge},
+        stages=1,
+        notes={"epilogue": whole.notes["epilogue"]},
+    )
 
 
 def _factors(product: Product, policy: GemmPolicy) -> Factors:
@@ -84,11 +102,9 @@ def _extent(product: Product, policy: GemmPolicy) -> Extent:
     table = tile_table(product.rows, product.groups, policy.tile_m) if product.grouped else None
     row_tiles = table.entries.shape[0] if table else ceil_div(product.rows, policy.tile_m)
     # Vectors that run down a column can be whole only if the compiler knows what divides the row count.
-    runs_down = any(
-        term.buffer.strides[1] == 1 and term.buffer.strides[2] > 1 for term in (product.a, product.out)
-    )
+    runs_down = is_column_major(product.a.buffer) or is_column_major(product.out.buffer)
     rows = product.rows if runs_down and not table else Varying(product.rows)
-    return Extent(rows, product.columns, product.pairing, Varying(row_tiles), table, product.routes)
+    return Extent(rows, product.columns, Varying(row_tiles), table, product.routes, product.pairing)
 
 
 def _tiling(product: Product, policy: GemmPolicy) -> Tiling:
@@ -106,24 +122,31 @@ def _tiling(product: Product, policy: GemmPolicy) -> Tiling:
 
 
 def _fusion(product: Product, policy: GemmPolicy) -> Fusion:
-    atomic = policy.atomic and policy.split_k > 1
-    adds = product.accumulate and not atomic
-    of_parts = [
-        _operand_of_part(term, product, part)
-        for part in range(product.parts)
-        for term in (*product.scales, *product.biases)
+    terms = _epilogue_terms(product, policy)
+    per_part = len(product.scales) + len(product.biases)
+    operands = [
+        _operand_of_part(term, product, place // per_part)
+        if place < product.parts * per_part
+        else _operand(term)
+        for place, term in enumerate(terms)
     ]
-    own = [_operand(term) for term in (*product.operands, *([product.out] if adds else []))]
     return Fusion(
         out=_whole_operand(product.out),
-        operands=(*of_parts, *own),
-        count=len(of_parts) + len(own),
+        operands=tuple(operands),
+        operand_count=len(operands),
         scales=len(product.scales),
         biases=len(product.biases),
         function=product.function,
-        adds=adds,
-        atomic=atomic,
+        adds=product.accumulate and not policy.adds_atomically,
+        atomic=policy.adds_atomically,
+        column_major=is_column_major(product.out.buffer),
     )
+
+
+def _epilogue_terms(product: Product, policy: GemmPolicy) -> list[Term]:
+    """In the order of `Fusion.operands`."""
+    adds = product.accumulate and not policy.adds_atomically
+    return [*(product.scales + product.biases) * product.parts, *product.operands, *[product.out] * adds]
 
 
 def _operand(term: Term) -> Operand:
@@ -161,4 +184,4 @@ def _out_map(product: Product, policy: GemmPolicy, gpu: Gpu, tiling: Tiling) -> 
     if view is None or policy.epilogue != "cshuffle" or not gpu.has_tma or product.grouped or policy.atomic:
         return None
     box = (tiling.rows, tiling.slice_width)
-    return TensorMap(view, box if product.out.buffer.strides[2] == 1 else box[::-1])
+    return TensorMap(view, box[::-1] if is_column_major(product.out.buffer) else box)

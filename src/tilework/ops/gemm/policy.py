@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from tilework.ops.gemm.limits import why_not_atomic, why_not_hopper, why_not_tma
 from tilework.ops.gemm.product import Product
-from tilework.ops.gemm.tensor_maps import b_by_halves, is_mappable
 from tilework.runtime.checks import check_choice, check_power_of_two, check_range, check_type
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.policy import Policy
@@ -37,6 +37,38 @@ class GemmPolicy(Policy):
         for name, highest in (("stages", 16), ("band", 1024), ("split_k", 256)):
             check_type(name, getattr(self, name), int)
             check_range(name, getattr(self, name), 1, highest)
+        if self.pipeline == "hopper" and (self.tile_m, self.warps, self.split_k) != (128, 8, 1):
+            raise ValueError(
+                "The hopper pipeline needs tile_m=128, warps=8 (its two consumers) and split_k=1."
+            )
+
+    @property
+    def adds_atomically(self) -> bool:
+        return self.atomic and self.split_k > 1
+
+    @property
+    def allows_in_place(self) -> bool:
+        return not self.adds_atomically
+
+    def check_against(self, product: Product, gpu: Gpu) -> None:
+        why_not = {"tma": why_not_tma, "hopper": why_not_hopper}.get(self.pipeline)
+        if reason := why_not and why_not(product, gpu):
+            raise ValueError(f"policy asks for the {self.pipeline} pipeline, but {reason}; use 'pointer'.")
+        if self.adds_atomically and (reason := why_not_atomic(product)):
+            raise ValueError(f"policy asks for atomic split-K, but {reason}; use atomic=False.")
+        if self.overlap and not gpu.overlaps_launches:
+            raise ValueError(f"policy asks for overlap, which {gpu.name} lacks; use overlap=False.")
+        size = product.b.dtype.itemsize
+        if self.pipeline == "hopper" and (self.tile_n < 128 or self.tile_k * size != 128 or self.stages < 2):
+            raise ValueError(
+                f"The hopper pipeline needs tile_n >= 128, tile_k={128 // size} and stages >= 2."
+            )
+        if self.tile_k * size < 32 or (self.pipeline == "tma" and self.tile_k > 256):
+            raise ValueError(f"policy has tile_k={self.tile_k}; use from {32 // size} to 256.")
+        if (self.tile_m + self.tile_n) * self.tile_k * size > gpu.shared_bytes:
+            raise ValueError(
+                f"One stage of policy's tiles exceeds the shared memory of {gpu.name}; shrink them."
+            )
 
 
 def tile_height(rows: int, groups: int, dtype: torch.dtype, most: int | None = None) -> int:
@@ -57,7 +89,7 @@ def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) ->
         pipeline, tile_n, k_bytes, warps, stages = "pointer", 128, 128, 4, 4
     else:
         pipeline, tile_n, k_bytes, warps, stages = "pointer", 256, 128, 8, 4
-    if tile_m >= 64 and gpu.has_tma and size < 4 and is_mappable(b_by_halves(product)):
+    if tile_m >= 64 and size < 4 and not why_not_tma(product, gpu):
         pipeline = "tma"
     tile_n = min(tile_n, max(32, power_of_two(product.columns * product.parts)))
     tile_k = min(k_bytes // size, max(32, power_of_two(product.depth)))

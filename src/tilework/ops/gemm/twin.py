@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
+from tilework.pointwise import Program
+
 
 def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """The accumulator of a @ b. For speed, that of bf16 factors is rounded to bf16."""
     if a.dtype == torch.int8:
-        return torch._int_mm(a, b)
+        return torch._int_mm(a.contiguous(), b if b.mT.is_contiguous() else b.contiguous())
     if a.dtype != torch.bfloat16:
         a, b = a.float(), b.float()
     # With one row, PyTorch's matrix-vector product is the quicker.
@@ -28,3 +30,45 @@ def unpair(accumulator: torch.Tensor, pairing: str) -> tuple[torch.Tensor, ...]:
     if pairing == "halves":
         return accumulator.tensor_split(2, -1)
     return (accumulator[:, ::2], accumulator[:, 1::2]) if pairing == "interleaved" else (accumulator,)
+
+
+def gemm_on_cpu(
+    out: Sequence[torch.Tensor],
+    a: torch.Tensor,
+    b: torch.Tensor,
+    offsets: torch.Tensor | None,
+    epilogue: str,
+    operands: Sequence[torch.Tensor],
+    gated: bool,
+    a_scale: torch.Tensor | None,
+    b_scale: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    accumulate: bool,
+) -> None:
+    if a.dtype == torch.bfloat16 and (epilogue or accumulate or out_dtype != torch.bfloat16):
+        a, b = a.float(), b.float()  # rounding the accumulator would show
+    if offsets is None:
+        counts, accumulator = None, multiply(a, b)
+    else:
+        ends = offsets.clamp(0, len(a)).cummax(0).values
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        accumulator = multiply_groups(a[: int(ends[-1])], b, counts.tolist())
+    used = len(accumulator)
+
+    def by_row(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.float() if tensor.is_floating_point() else tensor
+        if counts is not None and tensor.ndim == 3:
+            return tensor[:, 0].expand(len(counts), -1).repeat_interleave(counts, 0)
+        return tensor[:used] if tensor.ndim == 2 else tensor
+
+    for scale in (a_scale, b_scale):
+        if scale is not None:
+            accumulator = accumulator.float() * by_row(scale)
+    if epilogue:
+        parts = unpair(accumulator.float(), "halves" if gated else "none")
+        accumulator = Program.parse(epilogue)(*parts, *map(by_row, operands))
+    if accumulate:
+        accumulator = accumulator + by_row(out[0])
+    else:
+        out[0][used:] = 0
+    out[0][:used] = accumulator

@@ -1,0 +1,216 @@
+"""`gemm` and `grouped_gemm`."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tilework.ops.gemm.groups import table_launches
+from tilework.ops.gemm.plan import product_launches
+from tilework.ops.gemm.policy import GemmPolicy, choose_gemm_policy
+from tilework.ops.gemm.problem import EIGHT_BIT, MOST_OPERANDS, GemmProblem
+from tilework.ops.gemm.twin import gemm_on_cpu
+from tilework.pointwise import trace
+from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_type
+from tilework.runtime.explain import rehearse
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch
+from tilework.runtime.operator import Operator
+from tilework.runtime.rows import as_rows, call_on_rows
+
+Operand = torch.Tensor | float
+_OPERAND_DTYPES = (*FLOATS, *EIGHT_BIT, torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64)
+
+
+def gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    epilogue: Callable[..., torch.Tensor] | None = None,
+    operands: Sequence[Operand] = (),
+    gated: bool = False,
+    a_scale: Operand | None = None,
+    b_scale: Operand | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    accumulate: bool = False,
+    policy: GemmPolicy | None = None,
+) -> torch.Tensor:
+    """`epilogue(a @ b * a_scale * b_scale, *operands)` for `a` [..., K] and `b` [K, N], in one kernel.
+
+    `epilogue` is any elementwise PyTorch function. It sees the accumulator and float operands in float32, and
+    its result is narrowed once, to `out_dtype`. Operands broadcast against the result. With `gated`, it takes
+    the two halves of the accumulator's columns as two arguments, and the result has N / 2 columns.
+
+    `a_scale` is one number or one for each row, and `b_scale` one number or one for each column. `out_dtype`
+    defaults to that of `out`, or else of `a`; for 8-bit inputs, to bfloat16, or int32 for bare int8.
+    `accumulate` adds the result to what `out` holds.
+    """
+    return _multiply(
+        _GEMM, a, b, None, epilogue, operands, gated, a_scale, b_scale, out_dtype, out, accumulate, policy
+    )
+
+
+def grouped_gemm(
+    a: torch.Tensor | Sequence[torch.Tensor],
+    b: torch.Tensor | Sequence[torch.Tensor],
+    offsets: torch.Tensor | None = None,
+    *,
+    epilogue: Callable[..., torch.Tensor] | None = None,
+    operands: Sequence[Operand | Sequence[Operand]] = (),
+    gated: bool = False,
+    a_scale: Operand | Sequence[Operand] | None = None,
+    b_scale: Operand | Sequence[Operand] | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | Sequence[torch.Tensor] | None = None,
+    accumulate: bool = False,
+    policy: GemmPolicy | None = None,
+) -> Any:
+    """`gemm` with a `b` [G, K, N] for each group of the rows of `a` [M, K]. Group g ends at row `offsets[g]`.
+
+    Rows after the last group are zero, or with `accumulate` unchanged. An offset is held within M and raised
+    to the largest before it. An operand [G, 1, N], and a `b_scale` [G, N] or [G, 1], follow the group.
+
+    Groups of unequal N or K go in as lists of matrices, with no offsets, and come back as a list. Then `out`
+    is a list, and each operand or scale is a list or is shared. Each such group is a launch of its own.
+    """
+    settings = (epilogue, operands, gated, a_scale, b_scale, out_dtype, out, accumulate, policy)
+    if isinstance(b, list | tuple):
+        return _multiply_lists(a, b, offsets, *settings)
+    check_type("offsets", offsets, torch.Tensor)
+    return _multiply(_GROUPED_GEMM, a, b, offsets, *settings)
+
+
+def _multiply(
+    operator: Operator,
+    a: Any,
+    b: Any,
+    offsets: torch.Tensor | None,
+    epilogue: Callable[..., torch.Tensor] | None,
+    operands: Sequence[Any],
+    gated: bool,
+    a_scale: Any,
+    b_scale: Any,
+    out_dtype: torch.dtype | None,
+    out: Any,
+    accumulate: bool,
+    policy: GemmPolicy | None,
+) -> torch.Tensor:
+    rows = as_rows("a", a)
+    check_type("b", b, torch.Tensor)
+    check_type("gated", gated, bool)
+    check_type("out_dtype", out_dtype, torch.dtype, optional=True)
+    check_type("out", out, torch.Tensor, optional=True)
+    check_type("accumulate", accumulate, bool)
+    if accumulate and out is None:
+        raise ValueError("accumulate is True, but there is nothing to add to; pass out=.")
+    _check_operand_list(operands)
+    tensors = [_by_rows(f"operands[{place}]", each, a) for place, each in enumerate(operands)]
+    text = _traced(epilogue, tensors, gated)
+
+    if a_scale is not None:
+        is_flat = isinstance(a_scale, torch.Tensor) and a_scale.ndim == a.ndim - 1
+        a_scale = _by_rows("a_scale", a_scale.unsqueeze(-1) if is_flat else a_scale, a)
+    if b_scale is not None:
+        b_scale = _as_tensor("b_scale", b_scale, a)
+        b_scale = b_scale.unsqueeze(1) if offsets is not None and b_scale.ndim == 2 else b_scale
+    if out_dtype is None:
+        is_bare = not text and a_scale is None and b_scale is None
+        out_dtype = out.dtype if out is not None else _default_dtype(a.dtype, is_bare)
+
+    arguments = (rows, b, offsets, text, tensors, gated, a_scale, b_scale, out_dtype, accumulate)
+    outputs = None if out is None else [out]
+    return call_on_rows(operator, arguments, a.shape[:-1], outputs, policy)[0]
+
+
+def _multiply_lists(a: Any, b: Sequence[Any], offsets: None, epilogue: Any, operands: Any, *rest: Any) -> Any:
+    gated, a_scale, b_scale, out_dtype, out, accumulate, policy = rest
+    if offsets is not None:
+        raise ValueError("offsets is given, but b is a list; pass a list for a too, and no offsets.")
+    _check_operand_list(operands)
+
+    def each_group(name: str, value: Any, *, may_be_shared: bool = True) -> Sequence[Any]:
+        if isinstance(value, list | tuple) and len(value) == len(b):
+            return value
+        if isinstance(value, list | tuple) or not may_be_shared:
+            raise ValueError(f"b is a list of {len(b)} matrices, so {name} must be a list of as many.")
+        return [value] * len(b)
+
+    lefts, outs = each_group("a", a, may_be_shared=False), each_group("out", out, may_be_shared=out is None)
+    by_operand = [each_group(f"operands[{place}]", each) for place, each in enumerate(operands)]
+    a_scales, b_scales = each_group("a_scale", a_scale), each_group("b_scale", b_scale)
+
+    def run(group: int) -> torch.Tensor:
+        own = [each[group] for each in by_operand]
+        scaled = (a_scales[group], b_scales[group], out_dtype, outs[group], accumulate, policy)
+        return _multiply(_GEMM, lefts[group], b[group], None, epilogue, own, gated, *scaled)
+
+    if out is not None:
+        for group in range(len(b)):
+            rehearse(run, group)  # a later group's bad argument must not leave earlier outputs changed
+    return [run(group) for group in range(len(b))]
+
+
+def _check_operand_list(operands: object) -> None:
+    if not isinstance(operands, list | tuple):
+        raise TypeError(f"operands is of type {type(operands).__name__}; pass a tuple, as in (bias,).")
+    check_range("The number of operands", len(operands), 0, MOST_OPERANDS)
+
+
+def _traced(epilogue: Callable[..., torch.Tensor] | None, operands: list[torch.Tensor], gated: bool) -> str:
+    if epilogue is None:
+        if operands or gated:
+            raise ValueError(
+                f"epilogue is None, so nothing takes the {'halves' if gated else 'operands'}; pass one."
+            )
+        return ""
+    for place, operand in enumerate(operands):
+        check_dtype(f"operands[{place}]", operand.dtype, _OPERAND_DTYPES)
+    dtypes = [torch.float32 if each.is_floating_point() else each.dtype for each in operands]
+    return trace(epilogue, (*[torch.float32] * (2 if gated else 1), *dtypes), name="epilogue")
+
+
+def _as_tensor(name: str, value: Operand, a: torch.Tensor) -> torch.Tensor:
+    """A number becomes a tensor, so that a new value needs no new kernel."""
+    if isinstance(value, bool | int | float):
+        is_float = isinstance(value, float) or name.endswith("scale")
+        return torch.full((), value, dtype=torch.float32 if is_float else None, device=a.device)
+    check_type(name, value, torch.Tensor)
+    return value
+
+
+def _by_rows(name: str, value: Operand, a: torch.Tensor) -> torch.Tensor:
+    """Merge the dimensions that broadcast against a's batch, as `as_rows` merges those of a."""
+    tensor, batch = _as_tensor(name, value, a), a.shape[:-1]
+    if a.ndim <= 2 or tensor.ndim <= 1:
+        return tensor
+    leading = tensor.shape[:-1]
+    if len(leading) > len(batch) or any(
+        size != 1 and size != wanted for size, wanted in zip(leading[::-1], batch[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; its rows must broadcast to {list(batch)}.")
+    return tensor.expand(*batch, tensor.shape[-1]).reshape(math.prod(batch), tensor.shape[-1])
+
+
+def _default_dtype(factors: torch.dtype, is_bare: bool) -> torch.dtype:
+    if factors == torch.int8 and is_bare:
+        return torch.int32
+    return torch.bfloat16 if factors in EIGHT_BIT else factors
+
+
+def _choose(problem: GemmProblem, gpu: Gpu) -> GemmPolicy:
+    return choose_gemm_policy(problem.product, gpu)
+
+
+def _launches(problem: GemmProblem, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
+    product = problem.product
+    if product.rows == 0 or product.columns == 0:
+        return
+    if problem.offsets is not None:
+        yield from table_launches(product, problem.offsets, policy.tile_m, gpu)
+    yield from product_launches(product, policy, gpu)
+
+
+_GEMM = Operator("gemm", GemmProblem, GemmPolicy, _choose, _launches, gemm_on_cpu)
+_GROUPED_GEMM = Operator("grouped_gemm", GemmProblem, GemmPolicy, _choose, _launches, gemm_on_cpu)

@@ -1,0 +1,102 @@
+"""From offsets on the device to a table of tiles, and zeros for the rows that no product writes."""
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+
+from tilework.ops.gemm.product import Product
+from tilework.runtime.buffer import Buffer
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch, Varying
+from tilework.runtime.sizes import power_of_two
+from tilework.tile.table import TileTable, tile_table, write_tiles
+from tilework.tile.window import Matrix, addresses, matrix
+
+_TILES_AT_ONCE = tl.constexpr(128)
+_CLEARED_AT_ONCE = tl.constexpr(1024)
+
+
+def table_launches(product: Product, offsets: Buffer, tile_height: int, gpu: Gpu) -> Iterator[Launch]:
+    clears = not product.accumulate
+    arguments = {
+        "offsets": offsets,
+        "offset_stride": offsets.strides[0],
+        "groups": product.groups,
+        "table": tile_table(product.rows, product.groups, tile_height),
+        "out": _out(product) if clears else None,
+        "rows": Varying(product.rows),
+        "columns": product.columns,
+        "BINS": power_of_two(product.groups),
+    }
+    yield Launch("list tiles", table_kernel, product.groups + (gpu.processors if clears else 0), arguments)
+
+
+def clearing_launches(product: Product, gpu: Gpu) -> Iterator[Launch]:
+    arguments = {"out": _out(product), "rows": Varying(product.rows), "columns": product.columns}
+    yield Launch(f"clear for {product.name}", clear_kernel, 4 * gpu.processors, arguments)
+
+
+def _out(product: Product) -> Matrix:
+    out = product.out.buffer
+    return matrix(out.view(out.shape[1:], out.strides[1:]))
+
+
+@triton.jit
+def table_kernel(
+    offsets: tl.tensor,
+    offset_stride: tl.tensor,
+    groups: tl.tensor,
+    table: TileTable,
+    out: Matrix,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    BINS: tl.constexpr,
+) -> None:
+    """A block for each group lists its tiles. Further blocks clear the rows after the last group."""
+    block, bins = tl.program_id(0), tl.arange(0, BINS)
+    ends = _sound_offsets(offsets + bins * offset_stride, bins < groups, rows)
+    if block < groups:
+        starts = _sound_offsets(offsets + (bins - 1) * offset_stride, (bins > 0) & (bins <= groups), rows)
+        counts = tl.cdiv(ends - starts, table.height)
+        start, end = tl.sum(tl.where(bins == block, starts, 0)), tl.sum(tl.where(bins == block, ends, 0))
+        earlier = tl.sum(tl.where(bins < block, counts, 0))
+        own = tl.cdiv(end - start, table.height)
+        for first in range(0, own, _TILES_AT_ONCE):
+            tiles = first + tl.arange(0, _TILES_AT_ONCE)
+            write_tiles(table, earlier + tiles, block, start + tiles * table.height, end, tiles < own)
+        tl.store(table.count, tl.sum(counts), block == 0)
+    elif out is not None:
+        _clear(out, tl.max(ends), rows, columns, block - groups, tl.num_programs(0) - groups)
+
+
+@triton.jit
+def clear_kernel(out: Matrix, rows: tl.tensor, columns: tl.tensor) -> None:
+    _clear(out, 0, rows, columns, tl.program_id(0), tl.num_programs(0))
+
+
+@triton.jit
+def _sound_offsets(pointers: tl.tensor, exists: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The host cannot check offsets. Each is held within the rows, and raised to the largest before it."""
+    bounded = tl.minimum(tl.maximum(tl.load(pointers, exists, other=0), 0), rows).to(tl.int32)
+    return tl.associative_scan(bounded, 0, _larger)
+
+
+@triton.jit
+def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.maximum(left, right)
+
+
+@triton.jit
+def _clear(
+    out: Matrix,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    block: tl.tensor,
+    blocks: tl.tensor,
+) -> None:
+    for row in range(first_row + block, rows, blocks):
+        for first in range(0, columns, _CLEARED_AT_ONCE):
+            run = first + tl.arange(0, _CLEARED_AT_ONCE)
+            tl.store(addresses(out, tl.cast(row, tl.int64), run), 0, run < columns)

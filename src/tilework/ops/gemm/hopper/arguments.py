@@ -1,0 +1,45 @@
+"""The named groups that only the Hopper kernel needs."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+CONSUMER_ROWS = tl.constexpr(64)  # a warp group's share of a tile: the height of its matrix instruction
+GROUP_WARPS = tl.constexpr(4)
+GROUP_THREADS = tl.constexpr(128)
+
+
+class Box(NamedTuple):
+    """A matrix in shared memory, in the order that it has in global memory."""
+
+    rows: tl.constexpr
+    columns: tl.constexpr
+    layout: tl.constexpr
+    transposed: bool  # against how the product reads it
+
+
+class Staging(NamedTuple):
+    """How a block uses its shared memory and its registers."""
+
+    a: Box  # one consumer's rows
+    b: Box
+    out: Box  # one consumer's slice
+    stages: tl.constexpr
+    out_slots: tl.constexpr
+    # For each of the epilogue's operands, whether it is read in whole vectors and then shuffled.
+    shuffled: tuple[bool, ...]
+    accumulator_layout: tl.constexpr
+    gather_layout: tl.constexpr
+    store_layout: tl.constexpr  # each lane has 16 consecutive bytes of out
+    producer_warps: tl.constexpr
+    producer_registers: tl.constexpr
+    consumer_registers: tl.constexpr
+
+
+class Ring(NamedTuple):
+    """Stages of a and b, and for each a barrier that says it is ready and one that says it is free again."""
+
+    a: tl.tensor
+    b: tl.tensor
+    ready: tl.tensor
+    free: tl.tensor

@@ -1,0 +1,103 @@
+"""The direct and CShuffle epilogues for a consumer's accumulator, with shared memory spelled out."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from tilework.ops.gemm.arguments import Extent, Fusion, Tile, Tiling, Window
+from tilework.ops.gemm.fusion import finish, load_operand, store
+from tilework.ops.gemm.hopper import releases
+from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Staging
+from tilework.ops.gemm.partitioner import locate, move_window, open_window
+
+
+@gluon.jit
+def slice_window(extent: Extent, tile: Tile, tiling: Tiling, LAYOUT: gl.constexpr) -> Window:
+    rows = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, LAYOUT))
+    return open_window(extent, tile, rows, gl.arange(0, tiling.slice_width, gl.SliceLayout(0, LAYOUT)))
+
+
+@gluon.jit
+def warm_operands(fusion: Fusion, extent: Extent, tile: Tile, tiling: Tiling, staging: Staging) -> None:
+    """Ask L2 for the tile's share of each full operand, so that memory delivers it during the products."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [GROUP_WARPS, 1], [1, 0])
+    for place in gl.static_range(fusion.operand_count):
+        if staging.shuffled[place]:
+            lines = 64 * gl.arange(0, tiling.width // 64, gl.SliceLayout(0, LAYOUT))
+            window = open_window(extent, tile, gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, LAYOUT)), lines)
+            pointers = locate(fusion.operands[place], window, window.columns)
+            pointers = gl.where(
+                window.live_rows & window.live_columns, pointers, fusion.operands[place].pointer
+            )
+            prefetch: gl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+            gl.inline_asm_elementwise(prefetch, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def fetch_slice(
+    fusion: Fusion, extent: Extent, own: Window, wide: Window, right: tl.tensor, staging: Staging
+) -> tuple[tl.tensor, ...]:
+    """`own` and `wide` are the first slice, in the accumulator's layout and in that of whole vectors."""
+    values = ()
+    for place in gl.static_range(fusion.operand_count):
+        window = move_window(wide if staging.shuffled[place] else own, extent, right)
+        values += (load_operand(fusion.operands[place], window),)
+    return values
+
+
+@gluon.jit
+def finish_slice(fusion: Fusion, parts: tl.tuple, fetched: tl.tuple, staging: Staging) -> tl.tensor:
+    values = ()
+    for place in gl.static_range(fusion.operand_count):
+        value = fetched[place]
+        values += (gl.convert_layout(value, parts[0].type.layout) if staging.shuffled[place] else value,)
+    return finish(fusion, parts, values)
+
+
+@gluon.jit
+def direct_store(
+    result: tl.tensor,
+    fusion: Fusion,
+    tile: Tile,
+    own: Window,
+    wide: Window,
+    column: tl.tensor,
+    slot: None,
+    out_map: None,
+    staging: Staging,
+) -> None:
+    store(fusion, own, result)
+
+
+@gluon.jit
+def cshuffle_store(
+    result: tl.tensor,
+    fusion: Fusion,
+    tile: Tile,
+    own: Window,
+    wide: Window,
+    column: tl.tensor,
+    slot: tl.tensor,
+    out_map: tl.tensor_descriptor,
+    staging: Staging,
+) -> None:
+    """Stage a slice in the output's order. The copy engine takes it from there, unless a group ends in it."""
+    staged = slot.permute((1, 0)) if staging.out.transposed else slot
+    if out_map is not None:
+        tma.store_wait(staging.out_slots - 1)
+        releases.barrier()
+    staged.store(result)
+    if out_map is None:
+        store(fusion, wide, staged.load(staging.store_layout))
+    elif tile.first_row + CONSUMER_ROWS <= tile.end_row:
+        fence_async_shared()
+        releases.barrier()
+        corner = (column, tile.first_row) if staging.out.transposed else (tile.first_row, column)
+        releases.tma_store(out_map, corner, slot)
+    else:
+        store(fusion, wide, staged.load(staging.store_layout))
+        tma.store_wait(0)  # this slice adds no copy to count, so the next must find none in flight
+
+
+STORES = {"direct": direct_store, "cshuffle": cshuffle_store}

@@ -1,0 +1,156 @@
+"""A block stays on its processor and takes every n-th tile. Its warp groups meet only at the ring."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from tilework.ops.gemm.arguments import Extent, Factors, Fusion, Tile, Tiling
+from tilework.ops.gemm.epilogue import slices_of_parts
+from tilework.ops.gemm.fusion import unpair
+from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Ring, Staging
+from tilework.ops.gemm.hopper.epilogue import fetch_slice, finish_slice, slice_window, warm_operands
+from tilework.ops.gemm.hopper.pipeline import (
+    finish_products,
+    load_tile,
+    make_ring,
+    skip_products,
+    start_products,
+)
+from tilework.ops.gemm.partitioner import find_tile, move_window
+from tilework.tile.order import await_previous_kernel
+
+
+@gluon.jit
+def hopper_kernel(
+    factors: Factors,
+    extent: Extent,
+    fusion: Fusion,
+    a_map: tl.tensor_descriptor,
+    b_map: tl.tensor_descriptor,
+    out_map: tl.tensor_descriptor,
+    tiling: Tiling,
+    staging: Staging,
+    STORE: gl.constexpr,
+    OVERLAP: gl.constexpr,
+) -> None:
+    ring = make_ring(factors, staging)
+    await_previous_kernel(OVERLAP)
+    row_tiles = extent.row_tiles if extent.table is None else gl.load(extent.table.count)
+    if gl.program_id(0) < row_tiles * tl.cdiv(extent.columns, tiling.width):
+        gl.warp_specialize(
+            [
+                (_consume, (ring, row_tiles, factors, extent, fusion, out_map, tiling, staging, STORE, 0)),
+                (_consume, (ring, row_tiles, factors, extent, fusion, out_map, tiling, staging, STORE, 1)),
+                (_produce, (ring, row_tiles, factors, extent, a_map, b_map, tiling, staging)),
+            ],
+            [GROUP_WARPS, staging.producer_warps],
+            [staging.consumer_registers, staging.producer_registers],
+        )
+
+
+@gluon.jit
+def _produce(
+    ring: Ring,
+    row_tiles: tl.tensor,
+    factors: Factors,
+    extent: Extent,
+    a_map: tl.tensor_descriptor,
+    b_map: tl.tensor_descriptor,
+    tiling: Tiling,
+    staging: Staging,
+) -> None:
+    taken = 0
+    tiles = row_tiles * tl.cdiv(extent.columns, tiling.width)
+    upcoming = find_tile(gl.program_id(0), row_tiles, factors, extent, tiling)
+    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        tile = upcoming  # found a tile early, so that reading the table stalls nothing
+        upcoming = find_tile(min(index + gl.num_programs(0), tiles - 1), row_tiles, factors, extent, tiling)
+        load_tile(ring, taken, factors, extent, tile, a_map, b_map, tiling, staging)
+        taken += tile.end_step
+
+
+@gluon.jit
+def _consume(
+    ring: Ring,
+    row_tiles: tl.tensor,
+    factors: Factors,
+    extent: Extent,
+    fusion: Fusion,
+    out_map: tl.tensor_descriptor,
+    tiling: Tiling,
+    staging: Staging,
+    STORE: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    slots = gl.allocate_shared_memory(
+        fusion.out.pointer.dtype.element_ty,
+        [staging.out_slots, staging.out.rows, staging.out.columns],
+        staging.out.layout,
+    )
+    taken = 0
+    tiles = row_tiles * tl.cdiv(extent.columns, tiling.width)
+    upcoming = find_tile(gl.program_id(0), row_tiles, factors, extent, tiling)
+    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        tile = _half_of(upcoming, HALF)
+        upcoming = find_tile(min(index + gl.num_programs(0), tiles - 1), row_tiles, factors, extent, tiling)
+        if tile.first_row < tile.end_row:
+            _compute(ring, taken, extent, fusion, tile, slots, out_map, tiling, staging, STORE, HALF)
+        else:
+            skip_products(ring, taken, tile.end_step, staging)
+        taken += tile.end_step
+    if out_map is not None:
+        tma.store_wait(0)
+
+
+@gluon.jit
+def _compute(
+    ring: Ring,
+    taken: tl.tensor,
+    extent: Extent,
+    fusion: Fusion,
+    tile: Tile,
+    slots: tl.tensor,
+    out_map: tl.tensor_descriptor,
+    tiling: Tiling,
+    staging: Staging,
+    STORE: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    # Only its layout is used: that which a slice of the accumulator will have.
+    blank = gl.zeros((CONSUMER_ROWS, tiling.columns), tiling.accumulator, staging.accumulator_layout)
+    LAYOUT: gl.constexpr = slices_of_parts(unpair(blank, extent), tiling)[0][0].type.layout
+    own = slice_window(extent, tile, tiling, LAYOUT)
+    wide = slice_window(extent, tile, tiling, staging.store_layout)
+    warm_operands(fusion, extent, tile, tiling, staging)
+
+    accumulator = start_products(ring, taken, tile.end_step, tiling, staging, HALF)
+    # Operands are always fetched a slice ahead. The first arrive while the last products finish.
+    upcoming = fetch_slice(fusion, extent, own, wide, 0, staging)
+    accumulator = finish_products(ring, accumulator, taken + tile.end_step - 1, staging)
+
+    slices = slices_of_parts(unpair(accumulator, extent), tiling)
+    for place in gl.static_range(len(slices)):
+        right = place * tiling.slice_width
+        fetched = upcoming
+        if place + 1 < len(slices):
+            upcoming = fetch_slice(fusion, extent, own, wide, right + tiling.slice_width, staging)
+        STORE(
+            finish_slice(fusion, slices[place], fetched, staging),
+            fusion,
+            tile,
+            move_window(own, extent, right),
+            move_window(wide, extent, right),
+            tile.first_column + right,
+            slots.index(place % staging.out_slots),
+            out_map,
+            staging,
+        )
+
+
+@gluon.jit
+def _half_of(tile: Tile, HALF: gl.constexpr) -> Tile:
+    first_row = tile.first_row + HALF * CONSUMER_ROWS
+    return Tile(
+        tile.group, first_row, tile.end_row, tile.first_column, tile.split, tile.first_step, tile.end_step
+    )

@@ -1,0 +1,156 @@
+"""The ring of stages between the producer and the consumers.
+
+Each side counts the steps that it has taken, over all of its tiles. Step n uses stage n % stages, and the
+parity of n // stages tells one lap of a barrier from the next.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from tilework.ops.gemm.arguments import Extent, Factors, Tile, Tiling, Window
+from tilework.ops.gemm.hopper import releases
+from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_THREADS, Ring, Staging
+from tilework.ops.gemm.partitioner import locate, open_window
+
+
+@gluon.jit
+def make_ring(factors: Factors, staging: Staging) -> Ring:
+    dtype: gl.constexpr = factors.b.pointer.dtype.element_ty
+    stages: gl.constexpr = staging.stages
+    a = gl.allocate_shared_memory(dtype, [2 * stages, staging.a.rows, staging.a.columns], staging.a.layout)
+    b = gl.allocate_shared_memory(dtype, [stages, staging.b.rows, staging.b.columns], staging.b.layout)
+    ready = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(stages):
+        # The copy engine's bytes are announced once. Gathering threads each arrive for themselves.
+        mbarrier.init(ready.index(stage), count=1 if factors.a.gather is None else 1 + GROUP_THREADS)
+        mbarrier.init(free.index(stage), count=2)
+    fence_async_shared()
+    return Ring(a, b, ready, free)
+
+
+@gluon.jit
+def load_tile(
+    ring: Ring,
+    taken: tl.tensor,
+    factors: Factors,
+    extent: Extent,
+    tile: Tile,
+    a_map: tl.tensor_descriptor,
+    b_map: tl.tensor_descriptor,
+    tiling: Tiling,
+    staging: Staging,
+) -> None:
+    """The producer's work on one tile."""
+    if factors.a.gather is not None:
+        rows = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, staging.gather_layout))
+        depths = gl.arange(0, tiling.depth, gl.SliceLayout(0, staging.gather_layout))
+        windows = (
+            open_window(extent, tile, rows, depths),
+            open_window(extent, tile, rows + CONSUMER_ROWS, depths),
+        )
+    copied: gl.constexpr = (tiling.columns + (tiling.rows if factors.a.gather is None else 0)) * tiling.depth
+
+    for step in range(tile.end_step):
+        stage = (taken + step) % staging.stages
+        ready = ring.ready.index(stage)
+        mbarrier.wait(ring.free.index(stage), (taken + step) // staging.stages & 1 ^ 1)
+        mbarrier.expect(ready, copied * (b_map.dtype.primitive_bitwidth // 8))
+        depth = step * tiling.depth
+        _load_b(ring, stage, extent, tile, depth, b_map, tiling, staging)
+        for half in gl.static_range(2):
+            target = ring.a.index(2 * stage + half)
+            row = tile.first_row + half * CONSUMER_ROWS
+            if factors.a.gather is not None:
+                _gather_a(target, factors, windows[half], depths[None, :], depth)
+            elif staging.a.transposed:
+                releases.tma_load(a_map, [depth, row], ready, target)
+            else:
+                releases.tma_load(a_map, [row, depth], ready, target)
+        if factors.a.gather is not None:
+            async_copy.mbarrier_arrive(ready, increment_count=False)
+
+
+@gluon.jit
+def _gather_a(
+    target: tl.tensor, factors: Factors, window: Window, depths: tl.tensor, first: tl.tensor
+) -> None:
+    """Hopper's copy engine cannot follow row numbers, so the producer's threads do."""
+    live = window.live_rows
+    if not factors.whole_steps:
+        live &= depths < factors.depth - first
+    releases.pointer_load(target, locate(factors.a, window, depths) + first, live)
+
+
+@gluon.jit
+def _load_b(
+    ring: Ring,
+    stage: tl.tensor,
+    extent: Extent,
+    tile: Tile,
+    depth: tl.tensor,
+    b_map: tl.tensor_descriptor,
+    tiling: Tiling,
+    staging: Staging,
+) -> None:
+    """In two halves, since a gate's columns and their partners may lie far apart."""
+    halves = releases.reinterpret(
+        ring.b, b_map.dtype, [2 * staging.stages, 1, b_map.block_shape[1], b_map.block_shape[2]], b_map.layout
+    )
+    left = tile.first_column * (2 if extent.pairing == "interleaved" else 1)
+    apart = extent.columns if extent.pairing == "halves" else tiling.columns // 2
+    for half in gl.static_range(2):
+        column = left + half * apart
+        corner = (tile.group, column, depth) if staging.b.transposed else (tile.group, depth, column)
+        releases.tma_load(b_map, corner, ring.ready.index(stage), halves.index(2 * stage + half))
+
+
+@gluon.jit
+def start_products(
+    ring: Ring, taken: tl.tensor, steps: tl.tensor, tiling: Tiling, staging: Staging, HALF: gl.constexpr
+) -> tl.tensor:
+    """A consumer's work on one tile. The last step is still in flight on return."""
+    accumulator = gl.zeros((CONSUMER_ROWS, tiling.columns), tiling.accumulator, staging.accumulator_layout)
+    for step in range(taken, taken + steps):
+        stage = step % staging.stages
+        mbarrier.wait(ring.ready.index(stage), step // staging.stages & 1)
+        a, b = ring.a.index(2 * stage + HALF), ring.b.index(stage)
+        in_flight = warpgroup_mma(
+            a.permute((1, 0)) if staging.a.transposed else a,
+            b.permute((1, 0)) if staging.b.transposed else b,
+            accumulator,
+            is_async=True,
+        )
+        # One step stays queued, so the tensor cores never wait for this loop.
+        accumulator = warpgroup_mma_wait(1, deps=(in_flight,))
+        _release(ring, step + staging.stages - 1, step > taken, staging)
+    return accumulator
+
+
+@gluon.jit
+def finish_products(ring: Ring, accumulator: tl.tensor, last: tl.tensor, staging: Staging) -> tl.tensor:
+    accumulator = warpgroup_mma_wait(0, deps=(accumulator,))
+    _release(ring, last, True, staging)
+    return accumulator
+
+
+@gluon.jit
+def skip_products(ring: Ring, taken: tl.tensor, steps: tl.tensor, staging: Staging) -> None:
+    """A consumer whose rows lie past the end of the group leaves the tensor cores to the other."""
+    for step in range(taken, taken + steps):
+        mbarrier.wait(ring.ready.index(step % staging.stages), step // staging.stages & 1)
+        _release(ring, step, True, staging)
+
+
+@gluon.jit
+def _release(ring: Ring, step: tl.tensor, happened: tl.tensor, staging: Staging) -> None:
+    releases.barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(ring.free.index(step % staging.stages), pred=happened)

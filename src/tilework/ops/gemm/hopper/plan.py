@@ -1,0 +1,76 @@
+"""The Hopper kernel's descriptors and layouts."""
+
+from typing import Any
+
+import torch
+from triton.experimental.gluon import language as gl
+
+from tilework.ops.gemm.arguments import Tiling
+from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Box, Staging
+from tilework.ops.gemm.product import Product, Term
+from tilework.ops.gemm.tensor_maps import a_in_memory_order, b_in_memory_order, is_column_major
+from tilework.runtime.buffer import VECTOR_BYTES, Buffer
+from tilework.runtime.launch import TensorMap
+
+_ROWS, _WARPS = CONSUMER_ROWS.value, GROUP_WARPS.value
+_LANES = 32
+
+
+def hopper_arguments(
+    product: Product, tiling: Tiling, stages: int, operands: list[Term], out_view: Buffer | None
+) -> dict[str, Any]:
+    """`operands` are the epilogue's, in its order. `out_view` is given if the copy engine may store."""
+    dtype, out = product.b.dtype, product.out.buffer
+    gathers = product.a.gather is not None
+    a = _box(_ROWS, tiling.depth, dtype, is_column_major(product.a.buffer))
+    b = _box(tiling.depth, tiling.columns, dtype, is_column_major(product.b))
+    staged = _box(_ROWS, tiling.slice_width, out.dtype, is_column_major(out))
+    shuffled = tuple(_is_worth_shuffling(term.buffer) and not staged.transposed for term in operands)
+    # Shuffling an operand takes the shared memory of a second slot.
+    two_slots = tiling.width > tiling.slice_width and not any(shuffled)
+    half_b = (1, b.rows // 2, b.columns) if b.transposed else (1, b.rows, b.columns // 2)
+    return {
+        "a_map": None if gathers else TensorMap(a_in_memory_order(product), (a.rows, a.columns), a.layout),
+        "b_map": TensorMap(b_in_memory_order(product), half_b, _swizzled(dtype, rank=3)),
+        "out_map": out_view and TensorMap(out_view, (staged.rows, staged.columns), staged.layout),
+        "staging": Staging(
+            a=a,
+            b=b,
+            out=staged,
+            stages=stages,
+            out_slots=2 if two_slots else 1,
+            shuffled=shuffled,
+            accumulator_layout=gl.NVMMADistributedLayout(
+                [3, 0], [_WARPS, 1], [16, tiling.columns, 32 // dtype.itemsize]
+            ),
+            gather_layout=_in_vectors(a, dtype),
+            store_layout=_in_vectors(staged, out.dtype),
+            producer_warps=_WARPS if gathers else 1,
+            # Three warp groups share 504 registers a lane. A gathering producer holds eight row addresses.
+            producer_registers=56 if gathers else 40,
+            consumer_registers=224 if gathers else 232,
+        ),
+    }
+
+
+def _is_worth_shuffling(operand: Buffer) -> bool:
+    """In the accumulator's layout, a lane would read a full matrix of 16-bit values four bytes at a time."""
+    _, row_stride, column_stride = operand.strides
+    return row_stride > 0 and column_stride == 1 and operand.dtype.itemsize == 2
+
+
+def _box(rows: int, columns: int, dtype: torch.dtype, transposed: bool) -> Box:
+    shape = (columns, rows) if transposed else (rows, columns)
+    return Box(*shape, _swizzled(dtype), transposed)
+
+
+def _swizzled(dtype: torch.dtype, rank: int = 2) -> Any:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * dtype.itemsize, rank=rank)
+
+
+def _in_vectors(box: Box, dtype: torch.dtype) -> Any:
+    """A layout of the box's matrix in which neighbouring lanes hold neighbouring vectors."""
+    vector = VECTOR_BYTES // dtype.itemsize
+    across = box.columns // vector
+    parts = ([1, vector], [_LANES // across, across], [_WARPS, 1], [1, 0])
+    return gl.BlockedLayout(*(part[::-1] if box.transposed else part for part in parts))

@@ -1,0 +1,102 @@
+"""What `gemm` and `grouped_gemm` compute."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tilework.ops.gemm.product import Product, Term
+from tilework.pointwise import Program, device_function
+from tilework.runtime.buffer import Buffer, dtype_name
+from tilework.runtime.checks import FLOATS, INDICES, check_dtype, check_range, check_shape
+from tilework.runtime.problem import Problem, result
+
+EIGHT_BIT = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+MOST_OPERANDS = 16
+_MOST_GROUPS = 4096  # their offsets are scanned in one block
+_LONGEST_SIDE = 2**31 - 2**20  # rows and columns are numbered in 32 bits, with room for a ragged tile
+_DEEPEST_INT8 = 2**17 - 1  # so many products of -128 and -128 still fit the int32 accumulator
+
+
+@dataclass(frozen=True)
+class GemmProblem(Problem):
+    a: Buffer  # [rows, depth]
+    b: Buffer  # [depth, columns], or [groups, depth, columns] with offsets
+    offsets: Buffer | None
+    epilogue: str  # traced; empty for none
+    operands: tuple[Buffer, ...]
+    gated: bool
+    a_scale: Buffer | None
+    b_scale: Buffer | None
+    out_dtype: torch.dtype
+    accumulate: bool
+
+    in_place = ("operands",)
+
+    def __post_init__(self) -> None:
+        check_shape("a", self.a, ("rows", "depth"))
+        groups = () if self.offsets is None else ("groups",)
+        check_shape("b", self.b, (*groups, self.a.shape[1], "columns"))
+        for name, size in (("rows", self.a.shape[0]), ("columns", self.b.shape[-1])):
+            check_range(f"The number of {name}", size, 0, _LONGEST_SIDE)
+        deepest = _DEEPEST_INT8 if self.a.dtype == torch.int8 else _LONGEST_SIDE
+        check_range(f"The depth of a {dtype_name(self.a.dtype)} product", self.a.shape[1], 0, deepest)
+        self._check_dtypes()
+        if self.offsets is not None:
+            check_range("The number of groups in b", self.b.shape[0], 1, _MOST_GROUPS)
+            check_shape("offsets", self.offsets, self.b.shape[:1])
+            check_dtype("offsets", self.offsets.dtype, INDICES)
+        if self.gated and self.b.shape[-1] % 2:
+            raise ValueError(f"b has {self.b.shape[-1]} columns; a gated product needs an even number.")
+        if self.epilogue and len(Program.parse(self.epilogue).outputs) != 1:
+            raise ValueError("epilogue returns several tensors; it must return one.")
+        self._scales(), self._operands()  # each refuses what does not broadcast
+
+    def _check_dtypes(self) -> None:
+        check_dtype("a", self.a.dtype, FLOATS + EIGHT_BIT)
+        check_dtype("b", self.b.dtype, [self.a.dtype])
+        scales = [scale for scale in (self.a_scale, self.b_scale) if scale is not None]
+        for scale in scales:
+            check_dtype(scale.name, scale.dtype, FLOATS)
+        exact = self.a.dtype == torch.int8 and not scales and not self.epilogue
+        check_dtype("out_dtype", self.out_dtype, (*FLOATS, torch.int32) if exact else FLOATS)
+
+    def results(self) -> tuple[Buffer, ...]:
+        return (result(0, (self.a.shape[0], self.b.shape[-1] // (2 if self.gated else 1)), self.out_dtype),)
+
+    @property
+    def product(self) -> Product:
+        program = Program.parse(self.epilogue) if self.epilogue else None
+        return Product(
+            "product",
+            rows=self.a.shape[0],
+            a=Term.of(self.a),
+            b=self.b.unsqueeze(0) if self.offsets is None else self.b,
+            out=Term.of(self.outputs[0]),
+            pairing="halves" if self.gated else "none",
+            scales=self._scales(),
+            function=device_function(program) if program else None,
+            is_linear=program is None or (not self.gated and program.is_linear_in(0)),
+            operands=self._operands(),
+            accumulate=self.accumulate,
+            grouped=self.offsets is not None,
+        )
+
+    def _operands(self) -> tuple[Term, ...]:
+        return tuple(self._broadcast(operand, *self.results()[0].shape) for operand in self.operands)
+
+    def _scales(self) -> tuple[Term, ...]:
+        sides = ((self.a_scale, self.a.shape[0], 1), (self.b_scale, 1, self.b.shape[-1]))
+        return tuple(self._broadcast(scale, *shape) for scale, *shape in sides if scale is not None)
+
+    def _broadcast(self, tensor: Buffer, rows: int, columns: int) -> Term:
+        """In a grouped product, a tensor of three dimensions has one row for each group."""
+        per_group = self.offsets is not None and tensor.ndim == 3
+        target = (self.b.shape[0], 1, columns) if per_group else (rows, columns)
+        if tensor.ndim > len(target) or any(
+            size != 1 and size != wanted
+            for size, wanted in zip(tensor.shape[::-1], target[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"{tensor.name} has shape {list(tensor.shape)}; it must broadcast to {list(target)}."
+            )
+        return Term(tensor.expand(*target)) if per_group else Term.of(tensor.expand(*target))
