@@ -42,6 +42,14 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def share_gpu_memory():
+    """Workers run side by side, and a few tests take gigabytes."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 def pytest_collection_modifyitems(items):
     if INTERPRETED:
         items[:] = [

@@ -25,22 +25,15 @@ def assert_layer(outputs, x, logits, experts):
 
 
 @pytest.mark.no_interpreter
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_compiles_whole_and_once(device):
     experts = random_experts(8, 48, 32, torch.float32, device)
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("inductor" if device.type == "cuda" else "aot_eager")(
-            graph, inputs
-        )
-
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
     torch.compiler.reset()
     compiled = torch.compile(both_ways, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (5, 64, 300):
         x, logits = random_tokens(tokens, experts)
         assert_layer(compiled(x, logits, experts), x, logits, experts)
-    assert len(graphs) == 1
 
 
 @pytest.mark.gpu

@@ -26,9 +26,9 @@ def addresses(matrix: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """`rows` and `columns` broadcast against each other. Offsets are 64 bits wide."""
     pointers = matrix.pointer
     if matrix.row_stride is not None:
-        pointers += rows.to(tl.int64) * matrix.row_stride
+        pointers += tl.cast(rows, tl.int64) * matrix.row_stride
     if matrix.column_stride is not None:
-        pointers += columns.to(tl.int64) * matrix.column_stride
+        pointers += tl.cast(columns, tl.int64) * matrix.column_stride
     return pointers
 
 

@@ -64,7 +64,7 @@ def partial_epilogue(
     """The first launch of split-K: keep the accumulator as it is, for `merge_pipeline`."""
     rows = tile.first_row + tl.arange(0, tiling.rows)[:, None]
     columns = tile.first_column // tiling.width * tiling.columns + tl.arange(0, tiling.columns)[None, :]
-    pointers = addresses(fusion.out, rows, columns) + tile.split.to(tl.int64) * fusion.out.group_stride
+    pointers = addresses(fusion.out, rows, columns) + tl.cast(tile.split, tl.int64) * fusion.out.group_stride
     tl.store(pointers, accumulator, rows < tile.end_row)
 
 

@@ -99,4 +99,4 @@ def _clear(
     for row in range(first_row + block, rows, blocks):
         for first in range(0, columns, _CLEARED_AT_ONCE):
             run = first + tl.arange(0, _CLEARED_AT_ONCE)
-            tl.store(addresses(out, tl.cast(row, tl.int64), run), 0, run < columns)
+            tl.store(addresses(out, row, run), 0, run < columns)

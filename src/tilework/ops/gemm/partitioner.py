@@ -58,7 +58,7 @@ def locate(operand: Operand, window: Window, columns: tl.tensor) -> tl.tensor:
     rows = window.rows if operand.gather is None else window.routes // operand.gather
     pointers = addresses(operand, rows, columns)
     if operand.group_stride is not None:
-        pointers += window.group.to(tl.int64) * operand.group_stride
+        pointers += tl.cast(window.group, tl.int64) * operand.group_stride
     if operand.offset is not None:
         pointers += operand.offset
     return pointers

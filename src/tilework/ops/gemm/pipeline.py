@@ -57,7 +57,7 @@ def merge_pipeline(
     accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
     for split in tl.range(factors.depth, loop_unroll_factor=4):
         accumulator += tl.load(
-            partials + split.to(tl.int64) * factors.a.group_stride, window.live_rows, other=0
+            partials + tl.cast(split, tl.int64) * factors.a.group_stride, window.live_rows, other=0
         )
     return accumulator
 
@@ -82,7 +82,7 @@ def _load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tilin
     if not factors.whole_steps:
         live &= depths < factors.depth - first
     pointers = (
-        addresses(factors.b, depths, columns[None, :]) + tile.group.to(tl.int64) * factors.b.group_stride
+        addresses(factors.b, depths, columns[None, :]) + tl.cast(tile.group, tl.int64) * factors.b.group_stride
     )
     return tl.load(pointers + tl.cast(first, tl.int64) * factors.b.row_stride, live, other=0.0)
 

@@ -91,7 +91,7 @@ def read_scan(routes: Routes, chunks: Chunks, chunk: tl.tensor) -> tuple[tl.tens
 
 @triton.jit
 def histogram_of(routes: Routes, chunks: Chunks, chunk: tl.tensor) -> tl.tensor:
-    return chunks.histograms + chunk.to(tl.int64) * routes.bins
+    return chunks.histograms + tl.cast(chunk, tl.int64) * routes.bins
 
 
 PIPELINES = {"recount": recount, "sum_counts": sum_counts, "read_scan": read_scan}

@@ -29,6 +29,8 @@ def hopper_arguments(
     # Shuffling an operand takes the shared memory of a second slot.
     two_slots = tiling.width > tiling.slice_width and not any(shuffled)
     half_b = (1, b.rows // 2, b.columns) if b.transposed else (1, b.rows, b.columns // 2)
+    # Triton has no int8 instruction of 256 columns.
+    instruction = [16, 128, 32] if dtype == torch.int8 else [16, tiling.columns, 16]
     return {
         "a_map": None if gathers else TensorMap(a_in_memory_order(product), (a.rows, a.columns), a.layout),
         "b_map": TensorMap(b_in_memory_order(product), half_b, _swizzled(dtype, rank=3)),
@@ -40,9 +42,7 @@ def hopper_arguments(
             stages=stages,
             out_slots=2 if two_slots else 1,
             shuffled=shuffled,
-            accumulator_layout=gl.NVMMADistributedLayout(
-                [3, 0], [_WARPS, 1], [16, tiling.columns, 32 // dtype.itemsize]
-            ),
+            accumulator_layout=gl.NVMMADistributedLayout([3, 0], [_WARPS, 1], instruction),
             gather_layout=_in_vectors(a, dtype),
             store_layout=_in_vectors(staged, out.dtype),
             producer_warps=_WARPS if gathers else 1,
