@@ -27,19 +27,37 @@ def fused_moe_on_cpu(
     weights: torch.Tensor,
     ids: torch.Tensor,
 ) -> None:
+    def activate(projected: torch.Tensor) -> torch.Tensor:
+        parts = unpair(projected, pairing_of(gated, interleaved))
+        return Program.parse(activation)(*parts).to(x.dtype).expand_as(parts[0])
+
+    # Decoding is one token at a time. It has nothing to sort, and PyTorch's cost for each call is felt.
+    chosen = ids.tolist()[0] if x.shape[0] == 1 and x.dtype != torch.float16 else []
+    if chosen and min(chosen) >= 0 and max(chosen) < down.shape[0]:
+        activations = activate(_project_each([x[0]] * len(chosen), chosen, gate_up, gate_up_bias))
+        out[0].copy_(weights.float() @ _project_each(activations.unbind(), chosen, down, down_bias))
+        return
+
     routes, counts = sort_on_cpu(ids, len(down))
-    sizes = counts.tolist()
-
-    def project(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        projected = multiply_groups(rows, weight.mT, sizes).float()
-        return projected if bias is None else projected.add_(bias.repeat_interleave(counts, 0))
-
     tokens = routes // max(ids.shape[1], 1)
-    parts = unpair(project(x[tokens], gate_up, gate_up_bias), pairing_of(gated, interleaved))
-    activations = Program.parse(activation)(*parts).to(x.dtype).expand(parts[0].shape)
-    weighted = project(activations, down, down_bias).mul_(weights.flatten()[routes, None])
-    total = torch.zeros(x.shape, dtype=torch.float32)
-    out[0].copy_(total.index_add_(0, tokens, weighted))
+    activations = activate(_project_runs(x[tokens], counts, gate_up, gate_up_bias))
+    weighted = _project_runs(activations, counts, down, down_bias).mul_(weights.flatten()[routes, None])
+    out[0].copy_(torch.zeros(x.shape, dtype=torch.float32).index_add_(0, tokens, weighted))
+
+
+def _project_each(
+    rows: Sequence[torch.Tensor], experts: list[int], weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    products = [torch.mv(weight[expert], row) for expert, row in zip(experts, rows, strict=True)]
+    projected = torch.stack(products).float()
+    return projected if bias is None else projected.add_(bias[experts])
+
+
+def _project_runs(
+    rows: torch.Tensor, counts: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    projected = multiply_groups(rows, weight.mT, counts.tolist()).float()
+    return projected if bias is None else projected.add_(bias.repeat_interleave(counts, 0))
 
 
 def moe_layer_on_cpu(out: Sequence[torch.Tensor], logits: torch.Tensor, k: int, **arguments: Any) -> None:

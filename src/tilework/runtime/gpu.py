@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -70,7 +71,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
         return _INTERPRETER
     if device.type == "cpu":
         return None
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch, shared_bytes = facts.gcnArchName.partition(":")[0], facts.shared_memory_per_block
     else:

@@ -17,7 +17,7 @@ from tilework.runtime.plan import Plan
 from tilework.runtime.policy import Policy
 from tilework.runtime.problem import Problem
 
-_SCHEMA_TYPES = {
+_SCHEMA_TYPES: dict[Any, str] = {
     Buffer: "Tensor",
     Buffer | None: "Tensor?",
     tuple[Buffer, ...]: "Tensor[]",

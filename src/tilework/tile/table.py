@@ -21,7 +21,7 @@ from tilework.runtime.buffer import Buffer
 
 class TileTable(NamedTuple):
     entries: Buffer
-    count: Buffer
+    used: Buffer  # how many of the entries
     height: tl.constexpr
 
 

@@ -124,7 +124,9 @@ def _multiply(
     return call_on_rows(operator, arguments, a.shape[:-1], outputs, policy)[0]
 
 
-def _multiply_lists(a: Any, b: Sequence[Any], offsets: None, epilogue: Any, operands: Any, *rest: Any) -> Any:
+def _multiply_lists(
+    a: Any, b: Sequence[Any], offsets: object, epilogue: Any, operands: Any, *rest: Any
+) -> Any:
     gated, a_scale, b_scale, out_dtype, out, accumulate, policy = rest
     if offsets is not None:
         raise ValueError("offsets is given, but b is a list; pass a list for a too, and no offsets.")

@@ -11,7 +11,7 @@ from tilework.tile.table import TileTable
 class Operand(NamedTuple):
     """A `tile.Matrix` that may also follow the group, and may be reached through the routes."""
 
-    pointer: Buffer
+    pointer: Any  # a Buffer on the host
     row_stride: int | None
     column_stride: int | None
     group_stride: int | None

@@ -51,7 +51,7 @@ def slices_of_parts(parts: tl.tuple, tiling: Tiling) -> tuple[tuple[tl.tensor, .
     """For each slice, left to right, its share of every part."""
     first = column_slices(parts[0], tiling.slice_width)
     last = column_slices(parts[len(parts) - 1], tiling.slice_width)
-    slices = ()
+    slices: tl.tuple = ()
     for place in tl.static_range(len(first)):
         slices += ((first[place],) if len(parts) == 1 else (first[place], last[place]),)
     return slices

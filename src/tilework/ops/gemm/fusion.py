@@ -22,7 +22,7 @@ def unpair(accumulator: tl.tensor, extent: Extent) -> tuple[tl.tensor, ...]:
 @triton.jit
 def fetch(fusion: Fusion, window: Window) -> tuple[tl.tensor, ...]:
     """Load the operands. This is apart from `finish` so that an epilogue can do it early."""
-    values = ()
+    values: tl.tuple = ()
     for place in tl.static_range(fusion.operand_count):
         values += (load_operand(fusion.operands[place], window),)
     return values
@@ -32,7 +32,7 @@ def fetch(fusion: Fusion, window: Window) -> tuple[tl.tensor, ...]:
 def finish(fusion: Fusion, parts: tl.tuple, values: tl.tuple) -> tl.tensor:
     """Scale, bias, apply the function and narrow, once, to the output's type."""
     per_part: tl.constexpr = fusion.scales + fusion.biases
-    arguments = ()
+    arguments: tl.tuple = ()
     for part in tl.static_range(len(parts)):
         value = parts[part]
         for place in tl.static_range(fusion.scales):

@@ -65,7 +65,7 @@ def table_kernel(
         for first in range(0, own, _TILES_AT_ONCE):
             tiles = first + tl.arange(0, _TILES_AT_ONCE)
             write_tiles(table, earlier + tiles, block, start + tiles * table.height, end, tiles < own)
-        tl.store(table.count, tl.sum(counts), block == 0)
+        tl.store(table.used, tl.sum(counts), block == 0)
     elif out is not None:
         _clear(out, tl.max(ends), rows, columns, block - groups, tl.num_programs(0) - groups)
 

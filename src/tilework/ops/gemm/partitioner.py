@@ -25,7 +25,7 @@ def find_tile(
         group, first_row, end_row = 0, row_tile * tiling.rows, extent.rows
     else:
         group, first_row, end_row = read_tile(extent.table, row_tile)
-        end_row = tl.where(row_tile < tl.load(extent.table.count), end_row, first_row)
+        end_row = tl.where(row_tile < tl.load(extent.table.used), end_row, first_row)
 
     steps = tl.cdiv(factors.depth, tiling.depth)
     first_step, end_step = 0, steps

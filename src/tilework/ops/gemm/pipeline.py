@@ -82,7 +82,8 @@ def _load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tilin
     if not factors.whole_steps:
         live &= depths < factors.depth - first
     pointers = (
-        addresses(factors.b, depths, columns[None, :]) + tl.cast(tile.group, tl.int64) * factors.b.group_stride
+        addresses(factors.b, depths, columns[None, :])
+        + tl.cast(tile.group, tl.int64) * factors.b.group_stride
     )
     return tl.load(pointers + tl.cast(first, tl.int64) * factors.b.row_stride, live, other=0.0)
 

@@ -13,8 +13,7 @@ def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return torch._int_mm(a.contiguous(), b if b.mT.is_contiguous() else b.contiguous())
     if a.dtype != torch.bfloat16:
         a, b = a.float(), b.float()
-    # With one row, PyTorch's matrix-vector product is the quicker.
-    return torch.mv(b.mT, a[0])[None] if len(a) == 1 else a @ b
+    return a @ b
 
 
 def multiply_groups(a: torch.Tensor, b: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:

@@ -42,7 +42,7 @@ def write_compact(layout: CompactLayout, routes: Routes, chunk: Ranked, totals: 
     ends = starts + tl.gather(totals, chunk.experts, 0)
     opens_tile = chunk.valid & (chunk.ranks % layout.tiles.height == 0)
     write_tiles(layout.tiles, tiles, local_ids(routes, chunk.experts), rows, ends, opens_tile)
-    tl.store(layout.tiles.count, tl.sum(tile_counts), tl.program_id(0) == 0)
+    tl.store(layout.tiles.used, tl.sum(tile_counts), tl.program_id(0) == 0)
 
 
 @triton.jit

@@ -32,13 +32,13 @@ def scan_kernel(
     await_previous_kernel(OVERLAP)
     bins = tl.program_id(0) * BINS + tl.arange(0, BINS)[None, :]
     carried = tl.zeros((1, BINS), tl.int32)
-    for first in range(0, chunks.count, ROWS):
+    for first in range(0, chunks.total, ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
         cells = histogram_of(routes, chunks, rows) + bins
-        counts = tl.load(cells, rows < chunks.count, other=0)
-        tl.store(cells, carried + exclusive_sum(counts), rows < chunks.count)
+        counts = tl.load(cells, rows < chunks.total, other=0)
+        tl.store(cells, carried + exclusive_sum(counts), rows < chunks.total)
         carried += tl.sum(counts, 0, keep_dims=True)
-    tl.store(histogram_of(routes, chunks, chunks.count) + bins, carried)
+    tl.store(histogram_of(routes, chunks, chunks.total) + bins, carried)
 
 
 @triton.jit

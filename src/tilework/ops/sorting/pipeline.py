@@ -23,7 +23,7 @@ class Routes(NamedTuple):
 
 
 class Chunks(NamedTuple):
-    count: int
+    total: int
     size: tl.constexpr  # routes in each
     width: tl.constexpr  # size, rounded up to a power of two
     histograms: Buffer | None  # [count + 1, bins]
@@ -73,9 +73,9 @@ def sum_counts(routes: Routes, chunks: Chunks, chunk: tl.tensor) -> tuple[tl.ten
     bins = tl.arange(0, routes.bins)[None, :]
     before = tl.zeros((routes.bins,), tl.int32)
     totals = tl.zeros((routes.bins,), tl.int32)
-    for first in range(0, chunks.count, chunks.step):
+    for first in range(0, chunks.total, chunks.step):
         rows = first + tl.arange(0, chunks.step)[:, None]
-        counts = tl.load(histogram_of(routes, chunks, rows) + bins, rows < chunks.count, other=0)
+        counts = tl.load(histogram_of(routes, chunks, rows) + bins, rows < chunks.total, other=0)
         before += tl.sum(tl.where(rows < chunk, counts, 0), 0)
         totals += tl.sum(counts, 0)
     return before, totals
@@ -85,8 +85,8 @@ def sum_counts(routes: Routes, chunks: Chunks, chunk: tl.tensor) -> tuple[tl.ten
 def read_scan(routes: Routes, chunks: Chunks, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Read both from histograms that `scan_kernel` has turned into running sums."""
     bins = tl.arange(0, routes.bins)
-    before = tl.load(histogram_of(routes, chunks, tl.minimum(chunk, chunks.count)) + bins)
-    return before, tl.load(histogram_of(routes, chunks, chunks.count) + bins)
+    before = tl.load(histogram_of(routes, chunks, tl.minimum(chunk, chunks.total)) + bins)
+    return before, tl.load(histogram_of(routes, chunks, chunks.total) + bins)
 
 
 @triton.jit

@@ -55,7 +55,7 @@ def sorting_arguments(sort: Sort, policy: SortingPolicy) -> dict[str, Any]:
             sort.token_limit,
         ),
         "chunks": Chunks(
-            count=Varying(count),
+            total=Varying(count),
             size=policy.chunk,
             width=power_of_two(policy.chunk),
             histograms=None if recounts else Buffer.dense("histograms", (count + 1, sort.bins), torch.int32),
@@ -67,7 +67,7 @@ def sorting_arguments(sort: Sort, policy: SortingPolicy) -> dict[str, Any]:
 def counting_launches(sort: Sort, policy: SortingPolicy) -> Iterator[Launch]:
     if policy.pipeline != "recount":
         arguments = sorting_arguments(sort, policy)
-        yield Launch("count routes", count_kernel, arguments["chunks"].count, arguments, policy.warps)
+        yield Launch("count routes", count_kernel, arguments["chunks"].total, arguments, policy.warps)
 
 
 def placing_launches(
@@ -90,7 +90,7 @@ def placing_launches(
     yield Launch(
         "place routes",
         place_kernel,
-        arguments["chunks"].count,
+        arguments["chunks"].total,
         arguments | parts,
         policy.warps,
         overlap=overlap,

@@ -39,7 +39,7 @@ def fetch_slice(
     fusion: Fusion, extent: Extent, own: Window, wide: Window, right: tl.tensor, staging: Staging
 ) -> tuple[tl.tensor, ...]:
     """`own` and `wide` are the first slice, in the accumulator's layout and in that of whole vectors."""
-    values = ()
+    values: tl.tuple = ()
     for place in gl.static_range(fusion.operand_count):
         window = move_window(wide if staging.shuffled[place] else own, extent, right)
         values += (load_operand(fusion.operands[place], window),)
@@ -48,7 +48,7 @@ def fetch_slice(
 
 @gluon.jit
 def finish_slice(fusion: Fusion, parts: tl.tuple, fetched: tl.tuple, staging: Staging) -> tl.tensor:
-    values = ()
+    values: tl.tuple = ()
     for place in gl.static_range(fusion.operand_count):
         value = fetched[place]
         values += (gl.convert_layout(value, parts[0].type.layout) if staging.shuffled[place] else value,)

@@ -36,7 +36,7 @@ def hopper_kernel(
 ) -> None:
     ring = make_ring(factors, staging)
     await_previous_kernel(OVERLAP)
-    row_tiles = extent.row_tiles if extent.table is None else gl.load(extent.table.count)
+    row_tiles = extent.row_tiles if extent.table is None else gl.load(extent.table.used)
     if gl.program_id(0) < row_tiles * tl.cdiv(extent.columns, tiling.width):
         gl.warp_specialize(
             [
