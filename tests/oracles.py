@@ -45,3 +45,37 @@ def moe(x, experts, weights, ids, activation=swiglu):
         routes = project(hidden, experts.down, experts.down_bias)
         out.index_add_(0, tokens, routes * weights[tokens, slots, None].double())
     return out
+
+
+def runs(ids, experts):
+    """For each expert, its routes as (token, slot), in the order that they were given."""
+    found = {expert: [] for expert in experts}
+    for token, row in enumerate(ids.tolist()):
+        for slot, expert in enumerate(row):
+            if expert in found:
+                found[expert].append((token, slot))
+    return found
+
+
+def packed_sort(ids, weights, experts, block, *, mask=None, tokens=None, pad_empty=False):
+    """CK's four outputs, as lists, without their unwritten tails."""
+    tokens = len(ids) if tokens is None else tokens
+    enabled = [expert for expert in range(experts) if mask is None or mask[expert]]
+    shares, entries, sorted_weights, labels = weights.tolist(), [], [], []
+    for label, run in enumerate(runs(ids[:tokens], enabled).values()):
+        blocks = max(-(-len(run) // block), int(pad_empty))
+        spare = blocks * block - len(run)
+        entries += [slot * 2**24 + token for token, slot in run + [(tokens, ids.shape[1])] * spare]
+        sorted_weights += [shares[token][slot] for token, slot in run] + [0.0] * spare
+        labels += [label] * blocks
+    signed = [entry - 2**32 if entry >= 2**31 else entry for entry in entries]
+    return signed, sorted_weights, labels, [len(entries), tokens]
+
+
+def flat_sort(ids, experts, block):
+    """vLLM's entries and each block's expert, as lists, without their tails."""
+    entries, labels = [], []
+    for expert, run in runs(ids, range(experts)).items():
+        entries += [token * ids.shape[1] + slot for token, slot in run] + [ids.numel()] * (-len(run) % block)
+        labels += [expert] * -(-len(run) // block)
+    return entries, labels

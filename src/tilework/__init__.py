@@ -2,25 +2,30 @@
 
 from tilework.moe.experts import Experts
 from tilework.moe.layer import fused_moe, moe_layer
+from tilework.moe.parallel import ExpertParallel
 from tilework.moe.policy import MoePolicy
 from tilework.ops.gemm.api import gemm, grouped_gemm
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.routing.api import route, topk_softmax
 from tilework.ops.routing.policy import RoutingPolicy
+from tilework.ops.sorting.api import SortedRoutes, moe_sorting
 from tilework.ops.sorting.policy import SortingPolicy
 from tilework.runtime.explain import explain
 
 __all__ = [
+    "ExpertParallel",
     "Experts",
     "GemmPolicy",
     "MoePolicy",
     "RoutingPolicy",
+    "SortedRoutes",
     "SortingPolicy",
     "explain",
     "fused_moe",
     "gemm",
     "grouped_gemm",
     "moe_layer",
+    "moe_sorting",
     "route",
     "topk_softmax",
 ]

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 import transformers
-from hf.models import tiny_model, tiny_tokenizer
 
+from hf.models import tiny_model, tiny_tokenizer
 from tilework.hf import _hook
 
 PROMPT = "[/w1] [/w2] [/w3]"

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-from hf.models import EXPERTS, K, hooked_modules, tiny_model
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 
+from hf.models import EXPERTS, K, hooked_modules, tiny_model
 from tilework.hf import _hook
 
 LAYOUTS = ["mixtral", "gpt_oss", "nemotron_h"]

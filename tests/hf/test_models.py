@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from hf.models import FAMILIES, VOCABULARY, hooked_modules, tiny_model
 from transformers import AutoModelForCausalLM
+
+from hf.models import FAMILIES, VOCABULARY, hooked_modules, tiny_model
 
 
 def tokens_on(device, length=5):

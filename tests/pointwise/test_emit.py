@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
-from pointwise import cases
-from pointwise.kernels import COLUMNS, gluon_outer_kernel, outer_kernel
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
+from pointwise import cases
+from pointwise.kernels import COLUMNS, gluon_outer_kernel, outer_kernel
 from tilework.pointwise import Program, device_function, trace
 
 HOPPER, MI300 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)

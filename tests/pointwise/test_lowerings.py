@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
+
 from pointwise import cases
 from pointwise.kernels import gluon_outer_kernel, run_outer, scalar_kernel
-
 from tilework.pointwise import Program, device_function, trace
 from tilework.pointwise.primitives import PRIMITIVES
 

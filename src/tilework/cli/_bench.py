@@ -9,6 +9,8 @@ import typer
 from tilework.cli._terminal import DeviceOption, fail, print_table, resolve_device, with_progress
 
 if TYPE_CHECKING:
+    import torch
+
     from tilework.bench.report import Cell, Report
 
 app = typer.Typer()
@@ -44,8 +46,7 @@ def layer(
     from tilework.bench.layer.cases import DEFAULT_MODELS, DEFAULT_TOKENS, parse_shape
     from tilework.bench.layer.contenders import PEERS, build_tilework, find_peers
     from tilework.bench.layer.grid import time_shape
-    from tilework.bench.machine import device_name, installed_versions
-    from tilework.bench.report import OURS, Report
+    from tilework.bench.report import OURS
 
     target = resolve_device(device)
     try:
@@ -56,11 +57,57 @@ def layer(
         fail(error)
 
     builders = {OURS: build_tilework, **present}
-    report = Report(device_name(target), installed_versions(), absent)
-    method = "in a CUDA graph" if target.type == "cuda" else "by the wall clock"
-    title = f"The MoE layer in bfloat16 on {report.device}: microseconds a call, {method}."
     cells = (cell for shape in shapes for cell in time_shape(shape, token_counts, builders, target))
-    _fill_and_show(title, report, cells, len(shapes) * len(token_counts), json_path)
+    _run("The MoE layer in bfloat16", target, absent, cells, len(shapes) * len(token_counts), json_path)
+
+
+@app.command()
+def gemm(json_path: JsonOption = None, device: DeviceOption = None) -> None:
+    """Time gemm, plain and with bias, GELU and a residual fused in, beside PyTorch."""
+    from tilework.bench.gemm import CASES, time_gemms
+
+    target = resolve_device(device)
+    _run("GEMM", target, {}, time_gemms(target), len(CASES[target.type]), json_path)
+
+
+@app.command()
+def topk(json_path: JsonOption = None, device: DeviceOption = None) -> None:
+    """Time top-k softmax, beside vLLM's if it is installed."""
+    from tilework.bench.layer.contenders import find_peers
+    from tilework.bench.routing import CASES, time_topk
+
+    target = resolve_device(device)
+    present, absent = find_peers(["vllm"], target)
+    _run("Top-k softmax", target, absent, time_topk(target, bool(present)), len(CASES), json_path)
+
+
+@app.command()
+def sorting(json_path: JsonOption = None, device: DeviceOption = None) -> None:
+    """Time the sort of routes into blocks of 64, beside vLLM's if it is installed."""
+    from tilework.bench.layer.contenders import find_peers
+    from tilework.bench.routing import CASES, time_sorting
+
+    target = resolve_device(device)
+    present, absent = find_peers(["vllm"], target)
+    _run("Sorting", target, absent, time_sorting(target, bool(present)), len(CASES), json_path)
+
+
+def _run(
+    subject: str,
+    device: "torch.device",
+    absent: dict[str, str],
+    cells: Iterable["Cell"],
+    total: int,
+    json_path: Path | None,
+) -> None:
+    from tilework.bench.machine import device_name, installed_versions
+    from tilework.bench.report import Report
+
+    report = Report(device_name(device), installed_versions(), absent)
+    method = "in a CUDA graph" if device.type == "cuda" else "by the wall clock"
+    _fill_and_show(
+        f"{subject} on {report.device}: microseconds a call, {method}.", report, cells, total, json_path
+    )
 
 
 def _fill_and_show(

@@ -45,6 +45,7 @@ def weighted(accumulator: tl.tensor, weight: tl.tensor) -> tl.tensor:
 def combine_kernel(
     weighted_routes: Matrix,
     sorted_rows: tl.tensor,
+    shared: tl.tuple,
     out: Matrix,
     hidden: tl.tensor,
     K: tl.constexpr,
@@ -52,7 +53,7 @@ def combine_kernel(
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Add a token's routes in the order of their slots, so that the sum's bits never vary."""
+    """Add a token's routes in the order of their slots, then the shared experts, so the bits never vary."""
     await_previous_kernel(OVERLAP)
     blocks = tl.cdiv(hidden, WIDTH)
     token = tl.program_id(0) // blocks
@@ -64,4 +65,7 @@ def combine_kernel(
         # A skipped route has no sorted row. Whatever is read in its place is dropped.
         source = addresses(weighted_routes, route if SCATTERED else tl.maximum(row, 0), columns)
         total += tl.where(row >= 0, tl.load(source, columns < hidden).to(tl.float32), 0.0)
+    if shared is not None:
+        for place in tl.static_range(len(shared)):
+            total += tl.load(shared[place] + tl.cast(token, tl.int64) * hidden + columns, columns < hidden)
     tl.store(addresses(out, token, columns), total, columns < hidden)

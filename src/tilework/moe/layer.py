@@ -1,5 +1,7 @@
 """`fused_moe` and `moe_layer`."""
 
+from typing import Any
+
 import torch
 
 from tilework.moe.experts import Experts, ExpertWeights
@@ -10,7 +12,7 @@ from tilework.moe.twin import fused_moe_on_cpu, moe_layer_on_cpu
 from tilework.ops.routing.api import routing_arguments
 from tilework.runtime.checks import check_shape, check_type
 from tilework.runtime.operator import Operator
-from tilework.runtime.rows import as_rows, call_on_rows
+from tilework.runtime.rows import as_rows, as_vector, call_on_rows
 
 _FUSED_MOE = Operator(
     "fused_moe", GivenRoutesProblem, MoePolicy, choose_moe_policy, layer_launches, fused_moe_on_cpu
@@ -26,14 +28,21 @@ def fused_moe(
     weights: torch.Tensor,
     ids: torch.Tensor,
     *,
+    expert_mask: torch.Tensor | None = None,
+    shared: Experts | None = None,
     policy: MoePolicy | None = None,
 ) -> torch.Tensor:
     """For each token of `x` [..., hidden], sum `weights[slot] * expert[ids[slot]](token)` over its slots.
 
     `weights` and `ids` are [..., k]. An id out of range is skipped, and a repeated one counts each time.
+
+    With `expert_mask`, ids count all of its experts, `experts` holds the enabled ones in order, and routes to
+    the others are skipped. Every token also visits each of the `shared` experts, with weight 1.
     """
     check_type("experts", experts, Experts)
-    return run_experts(x, experts.traced(), weights, ids, policy=policy)
+    return run_experts(
+        x, experts.traced(), weights, ids, expert_mask=expert_mask, shared=shared, policy=policy
+    )
 
 
 def run_experts(
@@ -42,10 +51,18 @@ def run_experts(
     weights: torch.Tensor,
     ids: torch.Tensor,
     *,
+    expert_mask: torch.Tensor | None = None,
+    expert_map: torch.Tensor | None = None,
+    shared: Experts | None = None,
     policy: MoePolicy | None = None,
 ) -> torch.Tensor:
     """`fused_moe` for experts that live in someone else's module."""
-    arguments = (as_rows("x", x), *experts, as_rows("weights", weights).contiguous(), as_rows("ids", ids))
+    arguments = (
+        *_layer_arguments(x, experts, shared, expert_mask),
+        as_rows("weights", weights).contiguous(),
+        as_rows("ids", ids),
+        as_vector("expert_map", expert_map),
+    )
     check_shape("ids", ids, (*x.shape[:-1], "k"))
     check_shape("weights", weights, ids.shape)
     return call_on_rows(_FUSED_MOE, arguments, x.shape[:-1], None, policy)[0]
@@ -63,11 +80,26 @@ def moe_layer(
     groups: int = 1,
     keep_groups: int = 1,
     scale: float = 1.0,
+    expert_mask: torch.Tensor | None = None,
+    shared: Experts | None = None,
     policy: MoePolicy | None = None,
 ) -> torch.Tensor:
     """`fused_moe(x, experts, *route(logits, k, ...))`, with the routing fused into the sort."""
     check_type("experts", experts, Experts)
     routing = routing_arguments(logits, k, score, renormalize, bias, groups, keep_groups, scale)
-    arguments = (as_rows("x", x), *experts.traced(), *routing)
+    arguments = (*_layer_arguments(x, experts.traced(), shared, expert_mask), *routing)
     check_shape("logits", logits, (*x.shape[:-1], "experts"))
     return call_on_rows(_MOE_LAYER, arguments, x.shape[:-1], None, policy)[0]
+
+
+def _layer_arguments(
+    x: torch.Tensor, experts: ExpertWeights, shared: Experts | None, expert_mask: torch.Tensor | None
+) -> tuple[Any, ...]:
+    """A LayerProblem's fields."""
+    check_type("shared", shared, Experts, optional=True)
+    shared_fields: tuple[Any, ...] = ([], [], [], [], "", False, False)
+    if shared is not None and len(shared.down):
+        traced = shared.traced()
+        stacks = [[] if tensor is None else list(tensor.split(1)) for tensor in traced[:4]]
+        shared_fields = (*stacks, *traced[4:])
+    return as_rows("x", x), *experts, *shared_fields, as_vector("expert_mask", expert_mask)

@@ -5,8 +5,15 @@ from collections.abc import Iterator
 from tilework.moe.kernel import combine_kernel, route_and_sort_kernel
 from tilework.moe.policy import MoePolicy
 from tilework.moe.problem import LayerProblem, LogitsProblem
-from tilework.moe.products import down_product, gate_up_product, weighted_routes
+from tilework.moe.products import (
+    down_product,
+    gate_up_product,
+    shared_outputs,
+    shared_products,
+    weighted_routes,
+)
 from tilework.ops.gemm.plan import product_launches
+from tilework.ops.gemm.policy import choose_gemm_policy
 from tilework.ops.routing.plan import routing_arguments, routing_launches, routing_notes
 from tilework.ops.sorting.epilogue import CompactLayout, write_compact
 from tilework.ops.sorting.plan import compact_layout, counting_launches, placing_launches, sorting_arguments
@@ -17,10 +24,14 @@ from tilework.tile.window import matrix
 
 
 def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterator[Launch]:
-    layout = compact_layout(problem.sort, policy.gate_up.tile_m)
+    layout = compact_layout(problem.sort, problem.experts, policy.gate_up.tile_m)
     yield from _route_and_sort(problem, policy, gpu, layout)
-    yield from product_launches(gate_up_product(problem), policy.gate_up, gpu)
-    yield from product_launches(down_product(problem, policy.scatter), policy.down, gpu)
+    if problem.experts:
+        yield from product_launches(gate_up_product(problem), policy.gate_up, gpu)
+        yield from product_launches(down_product(problem, policy.scatter), policy.down, gpu)
+    for products in shared_products(problem):
+        for product, chosen in zip(products, (policy.shared_gate_up, policy.shared_down), strict=True):
+            yield from product_launches(product, chosen or choose_gemm_policy(product, gpu), gpu)
     yield _combine(problem, policy, gpu, layout)
 
 
@@ -29,12 +40,12 @@ def _route_and_sort(
 ) -> Iterator[Launch]:
     sort, sorting, routing = problem.sort, policy.sorting, policy.routing
     if not isinstance(problem, LogitsProblem):
-        yield from counting_launches(sort, sorting)
+        yield from counting_launches(sort, sorting, gpu)
     elif routing is None:
         raise ValueError("policy.routing is None, but moe_layer routes; take a Policy from tw.explain.")
     elif routing.rows * problem.k != sorting.chunk or sorting.pipeline == "recount":
         yield from routing_launches(problem.routing, routing, gpu)
-        yield from counting_launches(sort, sorting)
+        yield from counting_launches(sort, sorting, gpu)
     else:
         blocks = ceil_div(problem.tokens, routing.rows)
         overlap = policy.gate_up.overlap
@@ -63,6 +74,7 @@ def _combine(problem: LayerProblem, policy: MoePolicy, gpu: Gpu, layout: Compact
     arguments = {
         "weighted_routes": matrix(weighted_routes(problem)),
         "sorted_rows": layout.rows,
+        "shared": tuple(shared_outputs(problem)) or None,
         "out": matrix(problem.outputs[0]),
         "hidden": hidden,
         "K": problem.sort.ids.shape[1],

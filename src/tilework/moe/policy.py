@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilework.moe.problem import LayerProblem, LogitsProblem
-from tilework.moe.products import down_product, gate_up_product
+from tilework.moe.products import down_product, gate_up_product, shared_products
 from tilework.ops.gemm.policy import GemmPolicy, choose_gemm_policy, tile_height
 from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
 from tilework.ops.routing.problem import RoutingProblem
@@ -26,12 +26,16 @@ class MoePolicy(Policy):
     gate_up: GemmPolicy
     down: GemmPolicy
     scatter: bool = True  # the second product scatters its rows; otherwise the final sum gathers them
+    shared_gate_up: GemmPolicy | None = None  # None leaves the choice to the GEMM
+    shared_down: GemmPolicy | None = None
 
     def check(self) -> None:
         check_type("routing", self.routing, RoutingPolicy, optional=True)
         check_type("sorting", self.sorting, SortingPolicy)
         check_type("gate_up", self.gate_up, GemmPolicy)
         check_type("down", self.down, GemmPolicy)
+        check_type("shared_gate_up", self.shared_gate_up, GemmPolicy, optional=True)
+        check_type("shared_down", self.shared_down, GemmPolicy, optional=True)
         if self.gate_up.tile_m != self.down.tile_m:
             raise ValueError(
                 f"tile_m is {self.gate_up.tile_m} in gate_up and {self.down.tile_m} in down; "
@@ -46,12 +50,15 @@ def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
         routing = _choose_fused_routing(problem.routing, gpu)
         if routing.rows * problem.k <= _FUSED_CHUNK:
             sorting = policy_for_counted_chunks(sort, chunk=routing.rows * problem.k)
-    tile_m = tile_height(sort.routes, problem.experts, problem.x.dtype, most=problem.tokens)
+    among = sort.experts if sort.renumber is None else sort.renumber.numel
+    tile_m = tile_height(sort.routes, among, problem.x.dtype, most=problem.tokens)
     return MoePolicy(
         routing,
         sorting,
         choose_gemm_policy(gate_up_product(problem), gpu, tile_m),
         choose_gemm_policy(down_product(problem), gpu, tile_m),
+        True,
+        *(choose_gemm_policy(product, gpu) for pair in shared_products(problem)[:1] for product in pair),
     )
 
 

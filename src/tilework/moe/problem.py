@@ -1,6 +1,8 @@
 """What the layer computes."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 
@@ -24,7 +26,7 @@ def check_experts(
 ) -> None:
     check_shape("down", down, ("experts", "hidden", "intermediate"))
     experts, hidden, intermediate = down.shape
-    check_range("The number of experts in down", experts, 1, MOST_EXPERTS)
+    check_range("The number of experts in down", experts, 0, MOST_EXPERTS)
     projected = intermediate * (2 if gated else 1)
     check_shape("gate_up", gate_up, (experts, projected, hidden))
     check_dtype("gate_up", gate_up.dtype, FLOATS)
@@ -39,6 +41,27 @@ def check_experts(
         )
 
 
+class Projections(NamedTuple):
+    """Experts as Buffers."""
+
+    gate_up: Buffer
+    down: Buffer
+    gate_up_bias: Buffer | None
+    down_bias: Buffer | None
+    activation: str
+    gated: bool
+    interleaved: bool
+
+    def check(self, x: Buffer, owner: str) -> None:
+        check_experts(
+            self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.gated, self.interleaved
+        )
+        check_shape(f"x{owner}", x, ("tokens", self.down.shape[1]))
+        check_dtype(f"x{owner}", x.dtype, [self.down.dtype])
+        if len(Program.parse(self.activation).outputs) != 1:
+            raise ValueError(f"activation{owner} returns several tensors; it must return one.")
+
+
 @dataclass(frozen=True)
 class LayerProblem(Problem):
     """What `fused_moe` and `moe_layer` have in common."""
@@ -51,16 +74,39 @@ class LayerProblem(Problem):
     activation: str
     gated: bool
     interleaved: bool
+    # A stack of one for each shared expert, since each is a dense product of its own.
+    shared_gate_up: tuple[Buffer, ...]
+    shared_down: tuple[Buffer, ...]
+    shared_gate_up_bias: tuple[Buffer, ...]
+    shared_down_bias: tuple[Buffer, ...]
+    shared_activation: str
+    shared_gated: bool
+    shared_interleaved: bool
+    expert_mask: Buffer | None
 
     def __post_init__(self) -> None:
-        check_experts(
-            self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.gated, self.interleaved
-        )
-        check_shape("x", self.x, ("tokens", self.down.shape[1]))
-        check_dtype("x", self.x.dtype, [self.down.dtype])
-        if len(Program.parse(self.activation).outputs) != 1:
-            raise ValueError("activation returns several tensors; it must return one.")
+        self.routed.check(self.x, "")
+        for expert in self.shared:
+            expert.check(self.x, ", for shared,")
+        if self.expert_mask is not None:
+            check_shape("expert_mask", self.expert_mask, ("experts",))
+            check_range("The number of experts in expert_mask", self.all_experts, self.experts, MOST_EXPERTS)
         self.check_routes()
+
+    @property
+    def routed(self) -> Projections:
+        tensors = (self.gate_up, self.down, self.gate_up_bias, self.down_bias)
+        return Projections(*tensors, self.activation, self.gated, self.interleaved)
+
+    @property
+    def shared(self) -> list[Projections]:
+        stacks = zip_longest(
+            self.shared_gate_up, self.shared_down, self.shared_gate_up_bias, self.shared_down_bias
+        )
+        return [
+            Projections(*tensors, self.shared_activation, self.shared_gated, self.shared_interleaved)
+            for tensors in stacks
+        ]
 
     def check_routes(self) -> None:
         raise NotImplementedError
@@ -80,7 +126,13 @@ class LayerProblem(Problem):
 
     @property
     def experts(self) -> int:
+        """Those whose weights are here."""
         return self.down.shape[0]
+
+    @property
+    def all_experts(self) -> int:
+        """Those that routes choose from."""
+        return self.experts if self.expert_mask is None else self.expert_mask.numel
 
     def results(self) -> tuple[Buffer, ...]:
         return (result(0, self.x.shape, self.x.dtype),)
@@ -90,6 +142,7 @@ class LayerProblem(Problem):
 class GivenRoutesProblem(LayerProblem):
     weights: Buffer
     ids: Buffer
+    expert_map: Buffer | None  # vLLM's way to mask: each id's place in the weights, or -1
 
     def check_routes(self) -> None:
         check_shape("ids", self.sort.ids, (self.tokens, "k"))
@@ -104,7 +157,7 @@ class GivenRoutesProblem(LayerProblem):
 
     @property
     def sort(self) -> Sort:
-        return Sort(self.ids, self.experts)
+        return Sort(self.ids, max(self.all_experts, 1), self.expert_mask, renumber=self.expert_map)
 
     @property
     def route_weights(self) -> Buffer:
@@ -123,7 +176,8 @@ class LogitsProblem(LayerProblem):
     scale: float
 
     def check_routes(self) -> None:
-        check_shape("logits", self.routing.logits, (self.tokens, self.experts))
+        check_shape("logits", self.routing.logits, (self.tokens, self.all_experts))
+        check_shape("ids", self.sort.ids, (self.tokens, self.k))  # making the Sort checks the mask
 
     @property
     def routing(self) -> RoutingProblem:
@@ -133,7 +187,7 @@ class LogitsProblem(LayerProblem):
 
     @property
     def sort(self) -> Sort:
-        return Sort(self.routing.out[1], self.experts)
+        return Sort(self.routing.out[1], self.all_experts, self.expert_mask)
 
     @property
     def route_weights(self) -> Buffer:

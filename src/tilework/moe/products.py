@@ -1,7 +1,9 @@
-"""The layer's two products."""
+"""The layer's products: two for all routed experts, and two for each shared one."""
+
+from dataclasses import replace
 
 from tilework.moe.kernel import weighted
-from tilework.moe.problem import LayerProblem
+from tilework.moe.problem import LayerProblem, Projections
 from tilework.ops.gemm.product import Product, Term
 from tilework.ops.sorting.plan import sorted_routes
 from tilework.pointwise import Program, device_function
@@ -11,19 +13,9 @@ from tilework.runtime.buffer import Buffer
 def gate_up_product(problem: LayerProblem) -> Product:
     """Gathers each route's token as it loads, and activates before it stores."""
     sort = problem.sort
-    return Product(
-        "gate and up",
-        rows=sort.routes,
-        a=Term.of(problem.x, gather=max(sort.ids.shape[1], 1)),
-        b=problem.gate_up.mT,
-        out=Term.of(_activations(problem)),
-        pairing=pairing_of(problem.gated, problem.interleaved),
-        biases=_biases(problem.gate_up_bias),
-        function=device_function(Program.parse(problem.activation)),
-        is_linear=False,
-        grouped=True,
-        routes=sorted_routes(sort),
-    )
+    tokens = Term.of(problem.x, gather=max(sort.ids.shape[1], 1))
+    dense = _gate_up("gate and up", problem.routed, sort.routes, tokens, Term.of(_activations(problem)))
+    return replace(dense, grouped=True, routes=sorted_routes(sort))
 
 
 def down_product(problem: LayerProblem, scatter: bool = True) -> Product:
@@ -41,6 +33,44 @@ def down_product(problem: LayerProblem, scatter: bool = True) -> Product:
         operands=(Term.of(weight_column, gather=1),),
         grouped=True,
         routes=sorted_routes(sort),
+    )
+
+
+def shared_products(problem: LayerProblem) -> list[tuple[Product, Product]]:
+    """Every token visits a shared expert, so its products are dense."""
+    pairs = []
+    for expert, output in zip(problem.shared, shared_outputs(problem), strict=True):
+        shape = (problem.tokens, expert.down.shape[2])
+        activations = Term.of(Buffer.dense("shared_activations", shape, problem.x.dtype))
+        gate_up = _gate_up("shared gate and up", expert, problem.tokens, Term.of(problem.x), activations)
+        down = Product(
+            "shared down",
+            rows=problem.tokens,
+            a=activations,
+            b=expert.down.mT,
+            out=Term.of(output),
+            biases=_biases(expert.down_bias),
+        )
+        pairs.append((gate_up, down))
+    return pairs
+
+
+def shared_outputs(problem: LayerProblem) -> list[Buffer]:
+    places = range(len(problem.shared_down))
+    return [Buffer.dense(f"shared_output[{place}]", problem.x.shape, problem.x.dtype) for place in places]
+
+
+def _gate_up(name: str, experts: Projections, rows: int, a: Term, out: Term) -> Product:
+    return Product(
+        name,
+        rows,
+        a,
+        b=experts.gate_up.mT,
+        out=out,
+        pairing=pairing_of(experts.gated, experts.interleaved),
+        biases=_biases(experts.gate_up_bias),
+        function=device_function(Program.parse(experts.activation)),
+        is_linear=False,
     )
 
 

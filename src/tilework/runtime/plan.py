@@ -11,6 +11,7 @@ from tilework.runtime.gpu import INTERPRETED, Gpu
 from tilework.runtime.launch import Launch
 from tilework.runtime.loader import Runner, load
 from tilework.runtime.policy import Policy
+from tilework.runtime.stores import describe_stores
 
 
 class Plan:
@@ -58,7 +59,9 @@ class Plan:
             yield f"{number}. {launch.name}"
             facts = {**launch.notes, "grid": f"{launch.blocks} blocks"}
             if not INTERPRETED:
-                compiled = compile_launch(launch, self.gpu).metadata
+                kernel = compile_launch(launch, self.gpu)
+                compiled = kernel.metadata
+                facts["stores"] = describe_stores(kernel)
                 facts["block"] = f"{compiled.num_warps * self.gpu.lanes} threads"
                 facts["shared memory"] = f"{compiled.shared:,} bytes"
             yield from (f"   {name + ':':<15}{fact}" for name, fact in facts.items())

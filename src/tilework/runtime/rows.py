@@ -19,6 +19,12 @@ def as_rows(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def as_vector(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """For the short tables that kernels read without a stride."""
+    check_type(name, tensor, torch.Tensor, optional=True)
+    return None if tensor is None else tensor.contiguous()
+
+
 def call_on_rows(
     operator: Operator,
     arguments: Sequence[Any],

@@ -1,6 +1,6 @@
 """Read and write tiles of a strided matrix."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ from tilework.runtime.buffer import Buffer
 class Matrix(NamedTuple):
     """A stride of None broadcasts: the axis is left out of the address, so nothing is read twice."""
 
-    pointer: Buffer
+    pointer: Any  # a Buffer on the host
     row_stride: int | None
     column_stride: int | None
 

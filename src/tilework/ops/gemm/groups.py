@@ -10,11 +10,10 @@ from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import power_of_two
+from tilework.tile.fill import Region, clear_rows, region, tiles_in
 from tilework.tile.table import TileTable, tile_table, write_tiles
-from tilework.tile.window import Matrix, addresses, matrix
 
 _TILES_AT_ONCE = tl.constexpr(128)
-_CLEARED_AT_ONCE = tl.constexpr(1024)
 
 
 def table_launches(product: Product, offsets: Buffer, tile_height: int, gpu: Gpu) -> Iterator[Launch]:
@@ -26,20 +25,21 @@ def table_launches(product: Product, offsets: Buffer, tile_height: int, gpu: Gpu
         "table": tile_table(product.rows, product.groups, tile_height),
         "out": _out(product) if clears else None,
         "rows": Varying(product.rows),
-        "columns": product.columns,
         "BINS": power_of_two(product.groups),
     }
     yield Launch("list tiles", table_kernel, product.groups + (gpu.processors if clears else 0), arguments)
 
 
 def clearing_launches(product: Product, gpu: Gpu) -> Iterator[Launch]:
-    arguments = {"out": _out(product), "rows": Varying(product.rows), "columns": product.columns}
-    yield Launch(f"clear for {product.name}", clear_kernel, 4 * gpu.processors, arguments)
+    out = _out(product)
+    yield Launch(
+        f"clear for {product.name}", clear_kernel, min(tiles_in(out), 4 * gpu.processors), {"out": out}
+    )
 
 
-def _out(product: Product) -> Matrix:
+def _out(product: Product) -> Region:
     out = product.out.buffer
-    return matrix(out.view(out.shape[1:], out.strides[1:]))
+    return region(out.view((product.rows, product.columns), out.strides[1:]))
 
 
 @triton.jit
@@ -48,9 +48,8 @@ def table_kernel(
     offset_stride: tl.tensor,
     groups: tl.tensor,
     table: TileTable,
-    out: Matrix,
+    out: Region,
     rows: tl.tensor,
-    columns: tl.tensor,
     BINS: tl.constexpr,
 ) -> None:
     """A block for each group lists its tiles. Further blocks clear the rows after the last group."""
@@ -67,12 +66,12 @@ def table_kernel(
             write_tiles(table, earlier + tiles, block, start + tiles * table.height, end, tiles < own)
         tl.store(table.used, tl.sum(counts), block == 0)
     elif out is not None:
-        _clear(out, tl.max(ends), rows, columns, block - groups, tl.num_programs(0) - groups)
+        clear_rows(out, tl.max(ends), rows, block - groups, tl.num_programs(0) - groups)
 
 
 @triton.jit
-def clear_kernel(out: Matrix, rows: tl.tensor, columns: tl.tensor) -> None:
-    _clear(out, 0, rows, columns, tl.program_id(0), tl.num_programs(0))
+def clear_kernel(out: Region) -> None:
+    clear_rows(out, 0, out.rows, tl.program_id(0), tl.num_programs(0))
 
 
 @triton.jit
@@ -85,18 +84,3 @@ def _sound_offsets(pointers: tl.tensor, exists: tl.tensor, rows: tl.tensor) -> t
 @triton.jit
 def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.maximum(left, right)
-
-
-@triton.jit
-def _clear(
-    out: Matrix,
-    first_row: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    block: tl.tensor,
-    blocks: tl.tensor,
-) -> None:
-    for row in range(first_row + block, rows, blocks):
-        for first in range(0, columns, _CLEARED_AT_ONCE):
-            run = first + tl.arange(0, _CLEARED_AT_ONCE)
-            tl.store(addresses(out, row, run), 0, run < columns)

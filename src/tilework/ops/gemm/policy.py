@@ -97,6 +97,6 @@ def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) ->
         stages -= 1
     while stages * (tile_m + tile_n) * tile_k * size > gpu.shared_bytes:
         tile_n //= 2
-    band = 8 if ceil_div(product.rows, product.groups * tile_m) > 1 else 1
+    band = 8 if ceil_div(product.rows, max(product.groups, 1) * tile_m) > 1 else 1
     overlap = gpu.overlaps_launches and tile_m <= 32
     return GemmPolicy(pipeline, "direct", tile_m, tile_n, tile_k, warps, stages, band, overlap=overlap)

@@ -7,14 +7,22 @@ import torch
 
 from tilework.ops.routing.plan import routing_launches
 from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
-from tilework.ops.routing.problem import RoutingProblem
-from tilework.ops.routing.twin import route_on_cpu
+from tilework.ops.routing.problem import NumberedRoutingProblem, RoutingProblem
+from tilework.ops.routing.twin import route_and_number_on_cpu, route_on_cpu
 from tilework.runtime.checks import check_type
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, call_on_rows
 
 _ROUTE = Operator(
     "route", RoutingProblem, RoutingPolicy, choose_routing_policy, routing_launches, route_on_cpu
+)
+route_and_number = Operator(
+    "route_and_number",
+    NumberedRoutingProblem,
+    RoutingPolicy,
+    choose_routing_policy,
+    routing_launches,
+    route_and_number_on_cpu,
 )
 
 
@@ -62,10 +70,10 @@ def routing_arguments(
     k: int,
     score: str,
     renormalize: bool,
-    bias: torch.Tensor | None,
-    groups: int,
-    keep_groups: int,
-    scale: float,
+    bias: torch.Tensor | None = None,
+    groups: int = 1,
+    keep_groups: int = 1,
+    scale: float = 1.0,
 ) -> tuple[Any, ...]:
     """A RoutingProblem's fields, from a caller's arguments."""
     check_type("k", k, int)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilework.ops.routing.pipeline import Router, RowTiling, select_experts
+from tilework.tile.order import await_previous_kernel
 from tilework.tile.window import Matrix, addresses
 
 
@@ -22,5 +23,11 @@ def route_block(
 
 
 @triton.jit
-def routing_kernel(router: Router, weights: Matrix, ids: Matrix, tiling: RowTiling) -> None:
-    route_block(router, weights, ids, tiling)
+def routing_kernel(
+    router: Router, weights: Matrix, ids: Matrix, numbers: Matrix, tiling: RowTiling, OVERLAP: tl.constexpr
+) -> None:
+    await_previous_kernel(OVERLAP)
+    routes, _, exists = route_block(router, weights, ids, tiling)
+    if numbers is not None:
+        tokens, slots = routes // router.k, routes % router.k
+        tl.store(addresses(numbers, tokens, slots), slots * router.tokens + tokens, exists)

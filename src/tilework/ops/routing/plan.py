@@ -17,12 +17,14 @@ _LARGEST_TILE = 2**16  # logits; past this, compiling takes minutes
 
 
 def routing_launches(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) -> Iterator[Launch]:
+    numbers = matrix(problem.outputs[2]) if len(problem.outputs) > 2 else None
     yield Launch(
         "top-k",
         routing_kernel,
         ceil_div(problem.tokens, policy.rows),
-        routing_arguments(problem, policy, gpu),
+        routing_arguments(problem, policy, gpu) | {"numbers": numbers, "OVERLAP": gpu.overlaps_launches},
         policy.warps,
+        overlap=gpu.overlaps_launches,
         notes=routing_notes(problem, policy),
     )
 
@@ -41,7 +43,7 @@ def routing_arguments(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) 
             logits.has_aligned_rows() and logits.strides[0] % 8 == 0 and problem.experts % vector == 0
         )
         span = min(width, gpu.lanes * (vector if in_vectors else 1))
-    weights, ids = problem.outputs
+    weights, ids = problem.outputs[:2]
     return {
         "router": Router(
             logits=matrix(logits),

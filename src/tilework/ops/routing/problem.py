@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tilework.runtime.buffer import Buffer
-from tilework.runtime.checks import FLOATS, check_choice, check_dtype, check_range, check_shape
+from tilework.runtime.checks import FLOATS, INDICES, check_choice, check_dtype, check_range, check_shape
 from tilework.runtime.problem import Problem, result
 
 MOST_EXPERTS = 4096  # a row of logits, or a histogram, has to fit in one block's registers
@@ -58,3 +58,15 @@ class RoutingProblem(Problem):
     def results(self) -> tuple[Buffer, ...]:
         shape = (self.tokens, self.k)
         return result(0, shape, torch.float32), result(1, shape, torch.int32)
+
+
+@dataclass(frozen=True)
+class NumberedRoutingProblem(RoutingProblem):
+    """With the third output of AITER and vLLM: each route's number, `slot * tokens + token`."""
+
+    ids_dtype: torch.dtype
+
+    def results(self) -> tuple[Buffer, ...]:
+        check_dtype("The dtype of the ids", self.ids_dtype, (*INDICES, torch.uint32))
+        dtypes = (torch.float32, self.ids_dtype, torch.int32)
+        return tuple(result(place, (self.tokens, self.k), dtype) for place, dtype in enumerate(dtypes))

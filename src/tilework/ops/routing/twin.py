@@ -1,6 +1,7 @@
 """Routing in PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,12 @@ def route_on_cpu(
         weights = scores.gather(-1, ids)
     out[0].copy_(weights * scale)
     out[1].copy_(ids)
+
+
+def route_and_number_on_cpu(out: Sequence[torch.Tensor], ids_dtype: torch.dtype, **arguments: Any) -> None:
+    route_on_cpu(out, **arguments)
+    tokens, k = out[2].shape
+    out[2].copy_(torch.arange(k * tokens).view(k, tokens).mT)
 
 
 def _in_best_groups(scores: torch.Tensor, groups: int, keep_groups: int) -> torch.Tensor:

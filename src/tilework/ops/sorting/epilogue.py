@@ -27,21 +27,27 @@ class CompactLayout(NamedTuple):
     numbers: Buffer  # the route in each sorted row
     rows: Buffer  # the sorted row of each route, or -1
     tiles: TileTable
+    groups: tl.constexpr  # the experts that have weights, if a mask could enable more
 
 
 @triton.jit
 def write_compact(layout: CompactLayout, routes: Routes, chunk: Ranked, totals: tl.tensor) -> None:
+    groups = local_ids(routes, chunk.experts)
+    valid = chunk.valid
+    if layout.groups is not None:  # the host cannot count a mask
+        valid &= groups < layout.groups
+        totals = tl.where(local_ids(routes, tl.arange(0, routes.bins)) < layout.groups, totals, 0)
+
     starts = tl.gather(exclusive_sum(totals), chunk.experts, 0)
     rows = starts + chunk.ranks
-    tl.store(layout.numbers + rows, chunk.numbers, chunk.valid)
-    tl.store(layout.rows + chunk.numbers, tl.where(chunk.valid, rows, -1), chunk.exists)
+    tl.store(layout.numbers + rows, chunk.numbers, valid)
+    tl.store(layout.rows + chunk.numbers, tl.where(valid, rows, -1), chunk.exists)
 
     # The route that lands on a tile's first row describes that tile, so nobody searches for its expert.
     tile_counts = tl.cdiv(totals, layout.tiles.height)
     tiles = tl.gather(exclusive_sum(tile_counts), chunk.experts, 0) + chunk.ranks // layout.tiles.height
     ends = starts + tl.gather(totals, chunk.experts, 0)
-    opens_tile = chunk.valid & (chunk.ranks % layout.tiles.height == 0)
-    write_tiles(layout.tiles, tiles, local_ids(routes, chunk.experts), rows, ends, opens_tile)
+    write_tiles(layout.tiles, tiles, groups, rows, ends, valid & (chunk.ranks % layout.tiles.height == 0))
     tl.store(layout.tiles.used, tl.sum(tile_counts), tl.program_id(0) == 0)
 
 

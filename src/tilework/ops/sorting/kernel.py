@@ -7,13 +7,15 @@ import triton
 import triton.language as tl
 
 from tilework.ops.sorting.epilogue import Ranked
-from tilework.ops.sorting.pipeline import Chunks, Routes, experts_of, histogram_of
+from tilework.ops.sorting.pipeline import Chunks, Routes, experts_of, histogram_of, live_tokens
+from tilework.tile.fill import Region, clear_rows
 from tilework.tile.order import await_previous_kernel
 from tilework.tile.scan import exclusive_sum, rank_among_equals
 
 
 @triton.jit
-def count_kernel(routes: Routes, chunks: Chunks) -> None:
+def count_kernel(routes: Routes, chunks: Chunks, OVERLAP: tl.constexpr) -> None:
+    await_previous_kernel(OVERLAP)
     _, experts, valid = _load_chunk(routes, chunks)
     store_histogram(routes, chunks, experts, valid)
 
@@ -46,16 +48,28 @@ def place_kernel(
     routes: Routes,
     chunks: Chunks,
     layout: tl.tuple,
+    finishers: tl.tensor,
+    zero: Region,
     PIPELINE: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    FINISH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """A block for each chunk places its routes. Then come blocks that `FINISH`, and those that clear."""
     await_previous_kernel(OVERLAP)
-    numbers, experts, valid = _load_chunk(routes, chunks)
-    before, totals = PIPELINE(routes, chunks, tl.program_id(0))
-    ranks = tl.gather(before, experts, 0) + rank_among_equals(tl.where(valid, experts, -1))
-    exists = (tl.arange(0, chunks.width) < chunks.size) & (numbers < routes.tokens * routes.k)
-    EPILOGUE(layout, routes, Ranked(numbers, experts, ranks, exists, valid), totals)
+    block = tl.program_id(0)
+    spare = block - chunks.total
+    if FINISH is None or spare < 0:
+        numbers, experts, valid = _load_chunk(routes, chunks)
+        before, totals = PIPELINE(routes, chunks, block)
+        ranks = tl.gather(before, experts, 0) + rank_among_equals(tl.where(valid, experts, -1))
+        exists = (tl.arange(0, chunks.width) < chunks.size) & (numbers < routes.tokens * routes.k)
+        EPILOGUE(layout, routes, Ranked(numbers, experts, ranks, exists, valid), totals)
+    elif spare < finishers:
+        FINISH(layout, routes, PIPELINE(routes, chunks, 0)[1], spare, finishers)
+    elif zero is not None:
+        rows = zero.rows if routes.token_limit is None else tl.minimum(zero.rows, live_tokens(routes))
+        clear_rows(zero, 0, rows, spare - finishers, tl.num_programs(0) - chunks.total - finishers)
 
 
 @triton.jit

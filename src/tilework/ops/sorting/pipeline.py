@@ -20,6 +20,8 @@ class Routes(NamedTuple):
     bins: tl.constexpr  # experts, rounded up to a power of two
     enabled: Buffer | None  # [experts]; routes to the others are skipped
     token_limit: Buffer | None  # one element; routes of later tokens are skipped
+    renumber: Buffer | None  # [known]; the expert that each id stands for
+    known: tl.constexpr
 
 
 class Chunks(NamedTuple):
@@ -48,6 +50,8 @@ def experts_of(routes: Routes, numbers: tl.tensor, mask: tl.tensor) -> tuple[tl.
 
 @triton.jit
 def keep_valid(routes: Routes, ids: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if routes.renumber is not None:
+        ids = tl.load(routes.renumber + ids, mask & (ids >= 0) & (ids < routes.known), other=-1)
     valid = mask & (ids >= 0) & (ids < routes.experts)
     if routes.enabled is not None:
         valid &= tl.load(routes.enabled + ids, valid, other=0) != 0

@@ -1,19 +1,22 @@
 """From a Sort and its Policy to launches."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tilework.ops.sorting.epilogue import CompactLayout
 from tilework.ops.sorting.kernel import count_kernel, place_kernel, scan_kernel
+from tilework.ops.sorting.padded import FILLED_AT_ONCE, PaddedLayout, finish_padded, write_padded
 from tilework.ops.sorting.pipeline import PIPELINES, Chunks, Routes
 from tilework.ops.sorting.policy import SortingPolicy
-from tilework.ops.sorting.problem import Sort
+from tilework.ops.sorting.problem import FlatProblem, PackedProblem, Sort
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div, power_of_two
+from tilework.tile.fill import region, tiles_in
 from tilework.tile.table import tile_table
 from tilework.tile.window import matrix
 
@@ -32,11 +35,12 @@ def sorted_routes(sort: Sort) -> Buffer:
     return Buffer.dense("sorted_routes", (sort.routes,), torch.int32)
 
 
-def compact_layout(sort: Sort, tile_height: int) -> CompactLayout:
+def compact_layout(sort: Sort, groups: int, tile_height: int) -> CompactLayout:
     return CompactLayout(
         numbers=sorted_routes(sort),
         rows=Buffer.dense("route_rows", (sort.routes,), torch.int32),
-        tiles=tile_table(sort.routes, sort.experts, tile_height),
+        tiles=tile_table(sort.routes, groups, tile_height),
+        groups=groups if groups < sort.experts else None,
     )
 
 
@@ -46,13 +50,15 @@ def sorting_arguments(sort: Sort, policy: SortingPolicy) -> dict[str, Any]:
     recounts = policy.pipeline == "recount"
     return {
         "routes": Routes(
-            matrix(sort.ids),
-            Varying(tokens),
-            max(k, 1),
-            sort.experts,
-            sort.bins,
-            sort.enabled,
-            sort.token_limit,
+            ids=matrix(sort.ids),
+            tokens=Varying(tokens if k else 0),
+            k=max(k, 1),
+            experts=sort.experts,
+            bins=sort.bins,
+            enabled=sort.enabled,
+            token_limit=sort.token_limit,
+            renumber=sort.renumber,
+            known=sort.renumber.numel if sort.renumber else None,
         ),
         "chunks": Chunks(
             total=Varying(count),
@@ -64,10 +70,12 @@ def sorting_arguments(sort: Sort, policy: SortingPolicy) -> dict[str, Any]:
     }
 
 
-def counting_launches(sort: Sort, policy: SortingPolicy) -> Iterator[Launch]:
+def counting_launches(sort: Sort, policy: SortingPolicy, gpu: Gpu) -> Iterator[Launch]:
     if policy.pipeline != "recount":
-        arguments = sorting_arguments(sort, policy)
-        yield Launch("count routes", count_kernel, arguments["chunks"].total, arguments, policy.warps)
+        overlap = gpu.overlaps_launches
+        arguments = sorting_arguments(sort, policy) | {"OVERLAP": overlap}
+        blocks = ceil_div(sort.routes, policy.chunk)
+        yield Launch("count routes", count_kernel, blocks, arguments, policy.warps, overlap=overlap)
 
 
 def placing_launches(
@@ -91,11 +99,51 @@ def placing_launches(
         "place routes",
         place_kernel,
         arguments["chunks"].total,
-        arguments | parts,
+        arguments | parts | {"FINISH": None, "finishers": None, "zero": None},
         policy.warps,
         overlap=overlap,
         notes={
             "pipeline": f"{policy.pipeline}: {_REASONS[policy.pipeline]}",
             "tile": f"{policy.chunk} routes",
         },
+    )
+
+
+def packed_launches(problem: PackedProblem, policy: SortingPolicy, gpu: Gpu) -> Iterator[Launch]:
+    entries, sorted_weights, block_experts, counts = problem.outputs[:4]
+    layout = _padded_layout(entries, block_experts, counts, problem.block_size)._replace(
+        weights=matrix(problem.weights),
+        sorted_weights=sorted_weights,
+        pads_empty=problem.pad_empty_experts,
+        packed=True,
+    )
+    yield from _padded_launches(problem.sort, policy, gpu, layout, problem.zero)
+
+
+def flat_launches(problem: FlatProblem, policy: SortingPolicy, gpu: Gpu) -> Iterator[Launch]:
+    entries, block_experts, count = problem.outputs
+    layout = _padded_layout(entries, block_experts, count, problem.block_size)
+    labels = None if problem.ignore_invalid_experts else problem.expert_map
+    yield from _padded_launches(problem.sort, policy, gpu, layout._replace(labels=labels), None)
+
+
+def _padded_layout(entries: Buffer, block_experts: Buffer, counts: Buffer, block: int) -> PaddedLayout:
+    capacity, width = Varying(entries.numel), power_of_two(block)
+    return PaddedLayout(
+        entries, block_experts, counts, None, None, None, capacity, block, width, False, False
+    )
+
+
+def _padded_launches(
+    sort: Sort, policy: SortingPolicy, gpu: Gpu, layout: PaddedLayout, zero: Buffer | None
+) -> Iterator[Launch]:
+    finishers = min(ceil_div(sort.experts * layout.block_width, FILLED_AT_ONCE.value), gpu.processors)
+    area = region(zero) if zero is not None and zero.numel else None
+    clearers = min(tiles_in(area), 4 * gpu.processors) if area else 0
+    yield from counting_launches(sort, policy, gpu)
+    *scans, place = placing_launches(sort, policy, gpu, layout, write_padded)
+    spare_work = {"FINISH": finish_padded, "finishers": Varying(finishers), "zero": area}
+    yield from scans
+    yield replace(
+        place, blocks=place.blocks + finishers + clearers, arguments={**place.arguments, **spare_work}
     )

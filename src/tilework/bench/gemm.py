@@ -1,0 +1,92 @@
+"""Time `gemm`, plain and with a fused epilogue, beside PyTorch's ways of computing the same."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import tilework as tw
+from tilework.bench.report import OURS, Cell
+from tilework.bench.timing import Check, Contender, measure, relative_error
+
+_COLD_BYTES = 200 * 2**20  # inputs that together take this much do not stay in L2
+
+
+class Case(NamedTuple):
+    kind: str  # "fused", "plain" or "int8"
+    m: int
+    n: int
+    k: int
+
+
+CASES = {
+    "cuda": (
+        Case("fused", 4096, 4096, 4096),
+        Case("fused", 8192, 8192, 1024),
+        Case("fused", 16, 8192, 8192),
+        Case("plain", 4096, 4096, 4096),
+        Case("plain", 8192, 8192, 8192),
+        Case("int8", 4096, 4096, 4096),
+        Case("int8", 8192, 8192, 8192),
+    ),
+    "cpu": (Case("fused", 64, 256, 256), Case("plain", 64, 256, 256), Case("int8", 64, 256, 256)),
+}
+
+
+def bias_gelu_residual(acc: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+    """With the tanh form of GELU, which is the one that cuBLASLt can fuse."""
+    return F.gelu(acc + bias, approximate="tanh") + residual
+
+
+def time_gemms(device: torch.device) -> Iterator[Cell]:
+    for case in CASES[device.type]:
+        first = _inputs(case, device)
+        copies = max(2, _COLD_BYTES // sum(each.nbytes for each in first) + 1) if device.type == "cuda" else 1
+        inputs = [first, *(_inputs(case, device) for _ in range(copies - 1))]
+        yield Cell(
+            {"product": case.kind, "M x N x K": f"{case.m} x {case.n} x {case.k}"},
+            measure(_contenders(case, device), inputs, check=_check(*inputs[-1]), device=device),
+        )
+
+
+def _inputs(case: Case, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """b is a linear layer's weight, transposed."""
+    if case.kind == "int8":
+        a, b = (
+            torch.randint(-127, 128, (rows, case.k), dtype=torch.int8, device=device) for rows in case[1:3]
+        )
+        return a, b.mT
+    normal = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    factors = normal(case.m, case.k), normal(case.n, case.k).mul_(case.k**-0.5).mT
+    return factors if case.kind == "plain" else (*factors, normal(case.n), normal(case.m, case.n))
+
+
+def _contenders(case: Case, device: torch.device) -> dict[str, Contender]:
+    if case.kind != "fused":
+        return {OURS: tw.gemm, "eager": torch._int_mm if case.kind == "int8" else torch.matmul}
+
+    def eager(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        return F.gelu(torch.addmm(bias, a, b), approximate="tanh") + residual
+
+    contenders: dict[str, Contender] = {
+        OURS: lambda a, b, *operands: tw.gemm(a, b, epilogue=bias_gelu_residual, operands=operands),
+        "eager": eager,
+    }
+    if device.type == "cuda":
+        contenders["torch.compile"] = torch.compile(eager, dynamic=False)
+        contenders["cuBLASLt"] = lambda a, b, bias, rest: (
+            torch._addmm_activation(bias, a, b, use_gelu=True) + rest
+        )
+    return contenders
+
+
+def _check(a: torch.Tensor, b: torch.Tensor, *operands: torch.Tensor) -> Check:
+    rows = slice(None, None, len(a) // 61 + 1)
+    expected = a[rows].double() @ b.double()
+    if operands:
+        expected = bias_gelu_residual(expected, operands[0].double(), operands[1][rows].double())
+    return Check(
+        lambda output: relative_error(output[rows], expected), 0.0 if a.dtype == torch.int8 else 0.01
+    )

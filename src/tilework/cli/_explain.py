@@ -1,0 +1,103 @@
+"""`tilework explain`: print an operator's Plan for given sizes. No memory is taken and no GPU is needed."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tilework.cli._terminal import fail
+
+if TYPE_CHECKING:
+    import torch
+
+app = typer.Typer(help="Print what an operator would launch, and why.", no_args_is_help=True)
+
+Size = Annotated[int, typer.Argument(min=0)]
+GpuOption = Annotated[str, typer.Option(help="a100, l40s, h100, h200, b200, mi300x or mi355x.")]
+DtypeOption = Annotated[str, typer.Option(help="bf16, fp16 or fp32; for gemm, also int8 or fp8.")]
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "int8": "int8", "fp8": "float8_e4m3fn"}
+
+
+@app.command()
+def gemm(
+    m: Size,
+    n: Size,
+    k: Size,
+    groups: Annotated[int | None, typer.Option(min=1, help="Share the rows among this many b.")] = None,
+    row_major_b: Annotated[
+        bool, typer.Option(help="By default b is a linear layer's weight, transposed.")
+    ] = False,
+    dtype: DtypeOption = "bf16",
+    gpu: GpuOption = "h100",
+) -> None:
+    """An M x K matrix times a K x N one."""
+    import tilework as tw
+
+    stack = () if groups is None else (groups,)
+    b = _blank(dtype, *stack, k, n) if row_major_b else _blank(dtype, *stack, n, k).mT
+    if groups is None:
+        _show(gpu, tw.gemm, _blank(dtype, m, k), b)
+    else:
+        _show(gpu, tw.grouped_gemm, _blank(dtype, m, k), b, _blank("fp32", groups).int())
+
+
+@app.command()
+def layer(
+    model: Annotated[str, typer.Argument(help="A name that bench knows, or sizes as in 72x4x1024x352.")],
+    tokens: Size,
+    dtype: DtypeOption = "bf16",
+    gpu: GpuOption = "h100",
+) -> None:
+    """The MoE layer, from logits to output."""
+    import tilework as tw
+    from tilework.bench.layer.cases import parse_shape
+
+    try:
+        shape = parse_shape(model)
+        count, hidden, intermediate = shape.experts, shape.hidden, shape.intermediate
+        gate_up, down = (
+            _blank(dtype, count, 2 * intermediate, hidden),
+            _blank(dtype, count, hidden, intermediate),
+        )
+        experts = tw.Experts(gate_up, down)
+    except (TypeError, ValueError) as error:
+        fail(error)
+    _show(gpu, tw.moe_layer, _blank(dtype, tokens, hidden), _blank("fp32", tokens, count), experts, shape.k)
+
+
+@app.command()
+def topk(tokens: Size, experts: Size, k: Size, dtype: DtypeOption = "fp32", gpu: GpuOption = "h100") -> None:
+    """Top-k softmax."""
+    import tilework as tw
+
+    _show(gpu, tw.topk_softmax, _blank(dtype, tokens, experts), k)
+
+
+@app.command()
+def sorting(tokens: Size, experts: Size, k: Size, block_size: int = 32, gpu: GpuOption = "h100") -> None:
+    """MoE sorting."""
+    import tilework as tw
+
+    weights = _blank("fp32", tokens, k)
+    _show(gpu, tw.moe_sorting, weights.int(), weights, experts, block_size)
+
+
+def _blank(dtype: str, *shape: int) -> "torch.Tensor":
+    import torch
+
+    if dtype not in _DTYPES:
+        fail(f"No dtype is named {dtype}: try {', '.join(_DTYPES)}.")
+    try:
+        return torch.empty(shape, dtype=getattr(torch, _DTYPES[dtype]), device="meta")
+    except (RuntimeError, TypeError):
+        fail(f"No tensor can be as large as {' x '.join(map(str, shape))}.")
+
+
+def _show(gpu: str, operator: Callable[..., Any], *arguments: Any) -> None:
+    import tilework as tw
+
+    try:
+        typer.echo(str(tw.explain(operator, *arguments, gpu=gpu)))
+    except (TypeError, ValueError) as error:
+        fail(error)

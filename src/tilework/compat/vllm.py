@@ -1,0 +1,101 @@
+"""Stand-ins for three functions of `vllm.model_executor.layers.fused_moe`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tilework.compat._options import require
+from tilework.moe.experts import ExpertWeights, swiglu
+from tilework.moe.layer import run_experts
+from tilework.ops.routing.api import route_and_number, routing_arguments
+from tilework.ops.sorting.api import sort_flat
+from tilework.pointwise import trace
+from tilework.runtime.checks import check_choice, check_shape, check_type
+from tilework.runtime.rows import as_rows, as_vector
+
+
+def fused_topk(
+    hidden_states: torch.Tensor,
+    gating_output: torch.Tensor,
+    topk: int,
+    renormalize: bool,
+    indices_type: torch.dtype | None = None,
+    scoring_func: str = "softmax",
+) -> tuple[torch.Tensor, ...]:
+    """Return `topk_weights, topk_ids, token_expert_indices`."""
+    check_choice("scoring_func", scoring_func, ("softmax", "sigmoid"))
+    check_type("hidden_states", hidden_states, torch.Tensor)
+    check_type("indices_type", indices_type, torch.dtype, optional=True)
+    arguments = routing_arguments(gating_output, topk, scoring_func, renormalize)
+    check_shape("gating_output", gating_output, (*hidden_states.shape[:1], "experts"))
+    return tuple(route_and_number(*arguments, torch.int32 if indices_type is None else indices_type))
+
+
+def moe_align_block_size(
+    topk_ids: torch.Tensor,
+    block_size: int,
+    num_experts: int,
+    expert_map: torch.Tensor | None = None,
+    pad_sorted_ids: bool = False,
+    ignore_invalid_experts: bool = False,
+    return_scatter_idx: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """Return `sorted_ids, expert_ids, num_tokens_post_pad`. Within an expert, routes ascend."""
+    require("return_scatter_idx", return_scatter_idx, False)
+    check_type("block_size", block_size, int)
+    check_type("num_experts", num_experts, int)
+    ids, numbers = as_rows("topk_ids", topk_ids), as_vector("expert_map", expert_map)
+    return tuple(sort_flat(ids, block_size, num_experts, numbers, pad_sorted_ids, ignore_invalid_experts))
+
+
+def fused_experts(
+    hidden_states: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: Any = "silu",
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int = -1,
+    expert_map: torch.Tensor | None = None,
+    quant_config: Any = None,
+) -> torch.Tensor:
+    """`activation` is a `MoEActivation` or its value. Of a `quant_config`, only the biases are supported."""
+    require("apply_router_weight_on_input", apply_router_weight_on_input, False)
+    name = getattr(activation, "value", activation)
+    check_choice("activation", name, tuple(_ACTIVATIONS))
+    check_type("w1", w1, torch.Tensor)
+    check_type("w2", w2, torch.Tensor)
+    check_type("expert_map", expert_map, torch.Tensor, optional=True)
+    if expert_map is not None and global_num_experts != -1:
+        check_shape("expert_map", expert_map, (global_num_experts,))
+    biases = (None, None)
+    if quant_config is not None:
+        for option in ("quant_dtype", "weight_quant_dtype", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"):
+            require(f"quant_config.{option}", getattr(quant_config, option, None), None)
+        biases = quant_config.w1_bias, quant_config.w2_bias
+
+    gated = not name.endswith("_no_mul")
+    traced = trace(_ACTIVATIONS[name], (torch.float32,) * (2 if gated else 1))
+    experts = ExpertWeights(w1, w2, *biases, traced, gated, interleaved=name == "swigluoai")
+    return run_experts(hidden_states, experts, topk_weights, topk_ids, expert_map=expert_map)
+
+
+def _clamped_swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """GPT-OSS's."""
+    gate = gate.clamp(max=7.0)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7.0, 7.0) + 1)
+
+
+_ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "silu": swiglu,
+    "gelu": lambda gate, up: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "swigluoai": _clamped_swiglu,
+    "silu_no_mul": F.silu,
+    "gelu_no_mul": F.gelu,
+    "gelu_tanh_no_mul": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2_no_mul": lambda x: F.relu(x).square(),
+}

@@ -1,0 +1,80 @@
+"""`moe_sorting`, and the same sort in vLLM's layout."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from tilework.ops.sorting.plan import flat_launches, packed_launches
+from tilework.ops.sorting.policy import SortingPolicy, choose_sorting_policy
+from tilework.ops.sorting.problem import FlatProblem, PackedProblem
+from tilework.ops.sorting.twin import flat_sort_on_cpu, packed_sort_on_cpu
+from tilework.runtime.checks import check_shape, check_type
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.operator import Operator
+from tilework.runtime.rows import as_rows, as_vector
+
+
+class SortedRoutes(NamedTuple):
+    sorted_ids: torch.Tensor  # slot << 24 | token
+    sorted_weights: torch.Tensor
+    expert_ids: torch.Tensor  # one for each block
+    counts: torch.Tensor  # the entries in use, padding included, and the tokens that counted
+
+
+def moe_sorting(
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    num_experts: int,
+    block_size: int = 32,
+    *,
+    expert_mask: torch.Tensor | None = None,
+    num_tokens: torch.Tensor | None = None,
+    zero: torch.Tensor | None = None,
+    pad_empty_experts: bool = False,
+    policy: SortingPolicy | None = None,
+) -> SortedRoutes:
+    """Order the routes `ids` [tokens, k] by expert, and within an expert by token, in CK's layout.
+
+    Each expert's run is padded to whole blocks with the id `k << 24 | tokens` and weight 0. Entries past
+    `counts[0]` are not written. An expert without routes gets no block, or one with `pad_empty_experts`.
+
+    A route is skipped if its id is out of range, its expert is off in `expert_mask` [num_experts], or its
+    token is not below `num_tokens`, a tensor of one element. With a mask, `expert_ids` count enabled experts.
+    `zero` is cleared by the same launch: all of it, or its first `num_tokens` rows.
+    """
+    check_type("num_experts", num_experts, int)
+    check_type("block_size", block_size, int)
+    check_type("num_tokens", num_tokens, torch.Tensor, optional=True)
+    check_type("zero", zero, torch.Tensor, optional=True)
+    check_type("pad_empty_experts", pad_empty_experts, bool)
+    routes = (as_rows("ids", ids), as_rows("weights", weights))
+    check_shape("weights", weights, ids.shape)
+    mask = as_vector("expert_mask", expert_mask)
+    arguments = (*routes, num_experts, block_size, mask, num_tokens, pad_empty_experts)
+    if zero is None:
+        return SortedRoutes(*_PACKED(*arguments, policy=policy))
+
+    if torch.is_grad_enabled() and (weights.requires_grad or zero.requires_grad):
+        raise ValueError("zero= cannot record gradients, and weights or zero requires them; detach it.")
+    # An operator that changes a tensor returns none, so the results are made here, in the shapes it gives.
+    blanks = _PACKED(*(each.to("meta") if torch.is_tensor(each) else each for each in arguments))
+    results = [torch.empty(blank.shape, dtype=blank.dtype, device=ids.device) for blank in blanks]
+    _PACKED(*arguments, policy=policy, out=[*results, _as_matrix(zero)])
+    return SortedRoutes(*results)
+
+
+def _as_matrix(zero: torch.Tensor) -> torch.Tensor:
+    if zero.ndim == 2:
+        return zero
+    if zero.ndim == 0 or (zero.ndim > 2 and zero.numel() > 0 and not zero[0].is_contiguous()):
+        raise ValueError(f"zero has shape {list(zero.shape)}; it must be a matrix, or have contiguous rows.")
+    return zero.view(zero.shape[0], math.prod(zero.shape[1:]))
+
+
+def _choose(problem: Any, gpu: Gpu) -> SortingPolicy:
+    return choose_sorting_policy(problem.sort, gpu)
+
+
+_PACKED = Operator("moe_sorting", PackedProblem, SortingPolicy, _choose, packed_launches, packed_sort_on_cpu)
+sort_flat = Operator("moe_align", FlatProblem, SortingPolicy, _choose, flat_launches, flat_sort_on_cpu)
