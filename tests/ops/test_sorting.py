@@ -52,9 +52,10 @@ def test_published_sizes(
     device, policy, tokens, experts, topk, block, local_tokens, buf_cols, buf_elem_bytes, local_experts
 ):
     dtype = {1: torch.int8, 2: torch.float16, 4: torch.float32}[buf_elem_bytes]
-    zero = torch.ones(tokens, buf_cols, dtype=dtype, device=device)
     mask = [int(expert in local_experts) for expert in range(experts)] if local_experts else None
     limit = None if local_tokens < 0 else local_tokens
+    # A row for every token would take up to 107 GB, of which a few rows are cleared.
+    zero = torch.ones(tokens if limit is None else limit + 3, buf_cols, dtype=dtype, device=device)
     ids = random_ids(tokens, experts, topk, device)
     routes = check(ids, experts, block, mask=mask, tokens=limit, zero=zero, policy=policy)
     capacity = tokens * topk + experts * block - topk
