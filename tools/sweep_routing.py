@@ -12,7 +12,10 @@ def topk_cell(experts: int, k: int, tokens: int) -> Cell:
     def policies(default: tw.RoutingPolicy) -> dict[str, tw.RoutingPolicy]:
         unit = max(1, 128 // experts)
         shapes = [(unit, 1), (2 * unit, 2), (8 * unit, 4), (16 * unit, 4), (16 * unit, 8)]
-        return {f"{rows} rows, {warps} warps": tw.RoutingPolicy("warp_per_row", rows, warps) for rows, warps in shapes}
+        return {
+            f"{rows} rows, {warps} warps": tw.RoutingPolicy("warp_per_row", rows, warps)
+            for rows, warps in shapes
+        }
 
     def call(logits, policy):
         return tw.topk_softmax(logits, k, renormalize=True, policy=policy)

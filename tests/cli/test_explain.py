@@ -1,0 +1,50 @@
+import re
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "first_line", "more"),
+    [
+        ("gemm 4096 4096 4096", "gemm on h100 (sm_90)", ["epilogue"]),
+        (
+            "gemm 900 512 256 --groups 8 --row-major-b --gpu mi300x",
+            "grouped_gemm on mi300x (gfx942)",
+            ["epilogue"],
+        ),
+        ("layer qwen3 16 --gpu A100", "moe_layer on a100 (sm_80)", ["epilogue"]),
+        ("topk 100 60 4", "route on h100 (sm_90)", []),
+        ("sorting 100 60 4 --block-size 16", "moe_sorting on h100 (sm_90)", []),
+    ],
+)
+def test_every_operator_is_explained(tilework, arguments, first_line, more):
+    result = tilework("explain", *arguments.split())
+    assert result.exit_code == 0 and result.stdout.splitlines()[0] == first_line
+    for fact in [
+        "policy",
+        "pipeline",
+        "tile",
+        "grid",
+        "block",
+        "shared memory",
+        "stores",
+        "workspace",
+        *more,
+    ]:
+        assert re.search(rf"^ *{fact}: +\S", result.stdout, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("gemm 8 8 8 --gpu voodoo", "gpu is 'voodoo'"),
+        ("gemm 8 8 8 --dtype fp4", "No dtype is named fp4"),
+        ("gemm 9999999999999 8 9999999999999", "No tensor can be as large"),
+        ("layer qwen3 16 --dtype int8", "int8"),
+        ("layer nonesuch 16", "nonesuch"),
+        ("topk 4 8 9", "k is 9"),
+        ("sorting 20000000 8 2", "24 bits"),
+    ],
+)
+def test_refusals(refusal, arguments, cause):
+    assert cause in refusal("explain", *arguments.split())

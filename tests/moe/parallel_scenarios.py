@@ -1,0 +1,94 @@
+"""What every rank runs in test_parallel.py."""
+
+import datetime
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import oracles
+import tilework as tw
+from moe.layers import random_experts, random_tokens
+from support import assert_rows_close
+
+EXPERTS, HIDDEN, K = 12, 32, 3
+
+
+def spread(experts, placement):
+    held = [expert for expert, rank in enumerate(placement) if rank == dist.get_rank()]
+    tensors = {name: tensor[held] for name, tensor in experts.state_dict().items()}
+    return tw.ExpertParallel(tw.Experts(**tensors) if held else None, placement)
+
+
+def matches_one_process(device, dtype, placement, tokens, skew=0.0):
+    torch.manual_seed(0)
+    experts = random_experts(EXPERTS, HIDDEN, 24, dtype, device, biases=True)
+    layer = spread(experts, placement)
+    torch.manual_seed(1 + dist.get_rank())
+    x, logits = random_tokens(tokens, experts)
+    logits[:, :K] += skew
+    weights, ids = tw.topk_softmax(logits, K)
+    ids[::5, 1], ids[1::7, 0], ids[2::9] = -1, EXPERTS, ids[2::9, :1].clone()  # skipped, and repeated
+
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        out = layer(x, weights, ids)
+    assert_rows_close(out, oracles.moe(x, experts, weights, ids))
+    assert_rows_close(out, tw.fused_moe(x, experts, weights, ids))
+    assert torch.equal(layer(x[None], weights[None], ids[None]), out[None])
+    visits = sum(len({placement[each] for each in row if 0 <= each < EXPERTS}) for row in ids.tolist())
+    assert len(exchange.call_args_list[0].args[1]) == visits
+
+
+def disagreements_raise_on_every_rank(device):
+    odd, ranks = dist.get_rank() == 1, dist.get_world_size()
+
+    def call(hidden=HIDDEN, k=K, dtype=torch.float32, shift=0, id_dtype=torch.int32):
+        experts = random_experts(EXPERTS, hidden, 8, dtype, device)
+        x, logits = random_tokens(4, experts)
+        weights, ids = tw.topk_softmax(logits, k)
+        spread(experts, [(each + shift) % ranks for each in range(EXPERTS)])(x, weights, ids.to(id_dtype))
+
+    for keywords, message in [
+        ({"hidden": 16}, "disagree on the hidden size"),
+        ({"k": 2}, "disagree on k"),
+        ({"dtype": torch.float16}, "disagree on the dtype"),
+        ({"shift": 1}, "disagree on expert_ranks"),
+        ({"id_dtype": torch.float32}, "ids is float32" if odd else "Rank 1 refused its arguments"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(**keywords if odd else {})
+
+
+def misuse_raises(device):
+    experts = random_experts(1, HIDDEN, 8, torch.float32, device)
+    x, logits = random_tokens(4, experts)
+    routes, ranks = tw.topk_softmax(logits, 1), list(range(dist.get_world_size()))
+    with pytest.raises(ValueError, match="local_experts holds 1 experts, and expert_ranks places 2"):
+        tw.ExpertParallel(experts, ranks * 2)(x, *routes)
+    with pytest.raises(ValueError, match="A rank in expert_ranks is 9"):
+        tw.ExpertParallel(experts, [*ranks, 9])(x, *routes)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        tw.ExpertParallel(experts, ranks)(x.requires_grad_(), *routes).sum().backward()
+
+
+if __name__ == "__main__":
+    backend = sys.argv[1]
+    device = "cuda" if backend == "nccl" else "cpu"
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=120))
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    blocks = [expert * ranks // EXPERTS for expert in range(EXPERTS)]
+    scattered = [expert * 7 // 3 % ranks for expert in range(EXPERTS)]
+
+    if ranks > 1:
+        disagreements_raise_on_every_rank(device)
+    misuse_raises(device)
+    matches_one_process(device, torch.float32, blocks, tokens=40)
+    matches_one_process(device, torch.bfloat16, scattered, tokens=40)
+    matches_one_process(device, torch.float32, blocks, tokens=40, skew=20.0)
+    matches_one_process(device, torch.float32, scattered, tokens=13 * rank)
+    matches_one_process(device, torch.float32, [ranks - 1] * EXPERTS, tokens=40)
+    matches_one_process(device, torch.float32, blocks, tokens=0)
+    dist.destroy_process_group()
+    print("passed")
