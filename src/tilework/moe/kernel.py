@@ -29,7 +29,7 @@ def route_and_sort_kernel(
     numbers, chosen, exists = route_block(router, weights, ids, tiling)
     numbers, exists = numbers.ravel(), exists.ravel()
     experts, valid = keep_valid(routes, chosen.ravel(), exists)
-    if layout is None:
+    if chunks is not None:
         store_histogram(routes, chunks, experts, valid)
     else:
         chunk = Ranked(numbers, experts, rank_among_equals(tl.where(valid, experts, -1)), exists, valid)
