@@ -22,6 +22,30 @@ def route(logits, k, *, score="softmax", renormalize=False, bias=None, groups=1,
     return torch.tensor(weights * scale, device=logits.device), torch.tensor(ids, device=logits.device).int()
 
 
+def reduce(x, name, dims, correction=1):
+    """PyTorch's own, on the rows that `dims` make: in float64, or exactly for integers."""
+    kept = [dim for dim in range(x.ndim) if dim not in dims]
+    shape, count = [x.shape[dim] for dim in kept], torch.Size(x.shape[dim] for dim in dims).numel()
+    rows = (x.double() if x.is_floating_point() else x.long()).permute([*kept, *dims]).reshape(*shape, count)
+    real = rows.double()
+    return {
+        "sum": lambda: rows.sum(-1),
+        "mean": lambda: real.mean(-1),
+        "prod": lambda: rows.prod(-1),
+        "sumsq": lambda: (rows * rows).sum(-1),
+        "norm": lambda: real.norm(dim=-1),
+        "rms": lambda: real.norm(dim=-1) / count**0.5,
+        "max": lambda: rows.amax(-1),
+        "min": lambda: rows.amin(-1),
+        "absmax": lambda: rows.abs().amax(-1),
+        "var": lambda: real.var(-1, correction=correction),
+        "std": lambda: real.std(-1, correction=correction),
+        "logsumexp": lambda: real.logsumexp(-1),
+        "argmax": lambda: rows.argmax(-1),
+        "argmin": lambda: rows.argmin(-1),
+    }[name]()
+
+
 def swiglu(gate, up):
     return gate / (1 + torch.exp(-gate)) * up
 

@@ -6,6 +6,9 @@ from tilework.moe.parallel import ExpertParallel
 from tilework.moe.policy import MoePolicy
 from tilework.ops.gemm.api import gemm, grouped_gemm
 from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.reduce.api import multi_reduce
+from tilework.ops.reduce.policy import ReducePolicy
+from tilework.ops.reduce.reduction import Reduction
 from tilework.ops.routing.api import route, topk_softmax
 from tilework.ops.routing.policy import RoutingPolicy
 from tilework.ops.sorting.api import SortedRoutes, moe_sorting
@@ -17,6 +20,8 @@ __all__ = [
     "Experts",
     "GemmPolicy",
     "MoePolicy",
+    "ReducePolicy",
+    "Reduction",
     "RoutingPolicy",
     "SortedRoutes",
     "SortingPolicy",
@@ -26,6 +31,7 @@ __all__ = [
     "grouped_gemm",
     "moe_layer",
     "moe_sorting",
+    "multi_reduce",
     "route",
     "topk_softmax",
 ]

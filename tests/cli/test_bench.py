@@ -122,24 +122,29 @@ def test_an_unwritable_path_is_refused_before_any_timing(refusal, tmp_path):
     assert refusal(*TINY, "--peers", "none", "--json", path).startswith(f"Cannot write {path}")
 
 
-@pytest.mark.parametrize("subject", ["gemm", "topk", "sorting"])
+@pytest.mark.parametrize("subject", ["gemm", "topk", "sorting", "reduce"])
 def test_single_operators(tilework, monkeypatch, path, subject):
     monkeypatch.setattr("tilework.bench.routing.CASES", [(8, 2, 1), (20, 3, 50), (64, 8, 300)])
     result = tilework("bench", subject, "--device", "cpu", "--json", path)
     assert result.exit_code == 0, result.output
     ours = [cell["measurements"]["tilework"] for cell in json.loads(path.read_text())["cells"]]
-    assert len(ours) == 3 and all(each["microseconds"] > 0 and each["error"] < 0.01 for each in ours)
+    assert len(ours) >= 3 and all(each["microseconds"] > 0 and each["error"] < 0.01 for each in ours)
 
 
 @pytest.mark.parametrize(
     ("subject", "operator"),
-    [("gemm", "gemm"), ("topk", "topk_softmax"), ("sorting", "compat.vllm.moe_align_block_size")],
+    [
+        ("gemm", "gemm"),
+        ("reduce", "multi_reduce"),
+        ("topk", "topk_softmax"),
+        ("sorting", "compat.vllm.moe_align_block_size"),
+    ],
 )
 def test_a_wrong_operator_fails_its_benchmark(tilework, monkeypatch, subject, operator):
     right = pkgutil.resolve_name(f"tilework.{operator}")
     monkeypatch.setattr("tilework.bench.routing.CASES", [(20, 3, 50)])
     monkeypatch.setattr(
-        f"tilework.{operator}", lambda first, *rest, **more: right(first.flip(0), *rest, **more)
+        f"tilework.{operator}", lambda first, *rest, **more: right(first.flip(0, -1), *rest, **more)
     )
     result = tilework("bench", subject, "--device", "cpu")
     assert result.exit_code == 1 and "wrong result" in result.stdout

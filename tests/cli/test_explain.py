@@ -13,6 +13,7 @@ import pytest
             ["epilogue"],
         ),
         ("layer qwen3 16 --gpu A100", "moe_layer on a100 (sm_80)", ["epilogue"]),
+        ("reduce 64 50 256 --dim 0 --dim 1 --reductions var,max", "multi_reduce on h100 (sm_90)", ["total"]),
         ("topk 100 60 4", "route on h100 (sm_90)", []),
         ("sorting 100 60 4 --block-size 16", "moe_sorting on h100 (sm_90)", []),
     ],

@@ -4,6 +4,8 @@ import functools
 from dataclasses import dataclass
 
 import torch
+import triton
+import triton.language as tl
 
 from tilework.bench.timing import Contender, measure
 
@@ -27,14 +29,30 @@ def ceilings_of(gpu: torch.device) -> Ceilings:
 
 
 def measure_ceilings(gpu: torch.device) -> Ceilings:
-    """What PyTorch's own sum and matmul reach, which a tuned kernel may beat by a few percent."""
+    """What a plain sum and PyTorch's matmul reach."""
     side = 4096
     matrix = torch.randn(side, side, dtype=torch.bfloat16, device=gpu)
-    gibibyte = torch.ones(2**28, dtype=torch.float32, device=gpu)
     return Ceilings(
-        bytes_per_second=gibibyte.nbytes / _seconds(gibibyte.sum, gpu),
+        bytes_per_second=measure_read_bandwidth(gpu),
         flops_per_second=2 * side**3 / _seconds(lambda: matrix @ matrix.T, gpu),
     )
+
+
+def measure_read_bandwidth(gpu: torch.device) -> float:
+    """Bytes a second of a kernel that only sums 2 GiB, in the best of three block sizes."""
+    values = torch.randn(2**29, device=gpu)
+    sums = values.new_empty(len(values) // 2048)
+
+    def read(block: int) -> None:
+        _sum_blocks[(len(values) // block,)](values, sums, block, num_warps=8)
+
+    return values.nbytes / min(_seconds(functools.partial(read, block), gpu) for block in (2048, 4096, 8192))
+
+
+@triton.jit
+def _sum_blocks(values: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr) -> None:
+    block = tl.program_id(0)
+    tl.store(sums + block, tl.sum(tl.load(values + block * BLOCK + tl.arange(0, BLOCK))))
 
 
 def _seconds(call: Contender, gpu: torch.device) -> float:

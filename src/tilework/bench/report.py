@@ -73,7 +73,13 @@ class Report:
         return table
 
     def mean_lines(self) -> list[str]:
-        return [
+        shares = [
+            cell.floor_microseconds / ours
+            for cell in self.cells
+            if cell.floor_microseconds and (ours := cell.measurements[OURS].microseconds)
+        ]
+        floor = [f"{statistics.geometric_mean(shares):.0%} of the floor's speed"] if shares else []
+        return floor + [
             f"{statistics.geometric_mean(ratios):.2f}x {peer} "
             f"(geometric mean of {len(ratios)} out of {len(self.cells)} cells)"
             for peer, ratios in self.ratios_by_peer().items()

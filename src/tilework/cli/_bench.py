@@ -92,6 +92,15 @@ def sorting(json_path: JsonOption = None, device: DeviceOption = None) -> None:
     _run("Sorting", target, absent, time_sorting(target, bool(present)), len(CASES), json_path)
 
 
+@app.command()
+def reduce(json_path: JsonOption = None, device: DeviceOption = None) -> None:
+    """Time several reductions in one read, beside PyTorch and the GPU's read bandwidth."""
+    from tilework.bench.reduce import CASES, time_reductions
+
+    target = resolve_device(device)
+    _run("Reductions", target, {}, time_reductions(target), 2 * len(CASES[target.type]), json_path)
+
+
 def _run(
     subject: str,
     device: "torch.device",

@@ -14,7 +14,7 @@ app = typer.Typer(help="Print what an operator would launch, and why.", no_args_
 
 Size = Annotated[int, typer.Argument(min=0)]
 GpuOption = Annotated[str, typer.Option(help="a100, l40s, h100, h200, b200, mi300x or mi355x.")]
-DtypeOption = Annotated[str, typer.Option(help="bf16, fp16 or fp32; for gemm, also int8 or fp8.")]
+DtypeOption = Annotated[str, typer.Option(help="bf16, fp16 or fp32; for gemm and reduce, also int8 or fp8.")]
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "int8": "int8", "fp8": "float8_e4m3fn"}
 
@@ -81,6 +81,20 @@ def sorting(tokens: Size, experts: Size, k: Size, block_size: int = 32, gpu: Gpu
 
     weights = _blank("fp32", tokens, k)
     _show(gpu, tw.moe_sorting, weights.int(), weights, experts, block_size)
+
+
+@app.command()
+def reduce(
+    shape: Annotated[list[int], typer.Argument(min=0)],
+    dim: Annotated[list[int] | None, typer.Option(help="Repeat it for several. Default: all.")] = None,
+    reductions: Annotated[str, typer.Option(help="Names, separated by commas.")] = "sum",
+    dtype: DtypeOption = "bf16",
+    gpu: GpuOption = "h100",
+) -> None:
+    """Reductions of a contiguous tensor."""
+    import tilework as tw
+
+    _show(gpu, tw.multi_reduce, _blank(dtype, *shape), [name.strip() for name in reductions.split(",")], dim)
 
 
 def _blank(dtype: str, *shape: int) -> "torch.Tensor":

@@ -5,8 +5,8 @@
 The text is what travels: it fits a custom operator's schema and keys every cache.
 """
 
-from tilework.pointwise.emit import device_function
+from tilework.pointwise.emit import device_function, reducing_function
 from tilework.pointwise.program import Program
 from tilework.pointwise.tracer import trace
 
-__all__ = ["Program", "device_function", "trace"]
+__all__ = ["Program", "device_function", "reducing_function", "trace"]

@@ -3,7 +3,7 @@
 import torch
 
 from tilework.pointwise.primitives import COMPARISONS
-from tilework.pointwise.program import DTYPE_NAMES, DTYPES, Step, format_program
+from tilework.pointwise.program import DTYPE_NAMES, DTYPES, Program, Step, format_program
 
 # Every step is unrolled over a tile's registers, so compile time grows quickly with their number.
 MAX_STEPS = 512
@@ -89,6 +89,15 @@ class Builder:
         rounded = exact.to(dtype).item()
         literal = repr(rounded if dtype.is_floating_point else int(rounded))
         return self.add(Step("constant", dtype, literal=literal))
+
+    def inline(self, program: Program, arguments: list[Value]) -> list[Value]:
+        """Add the steps of a program that is called on `arguments`, and return its results."""
+        values = [each.to(dtype) for each, dtype in zip(arguments, program.inputs, strict=True)]
+        for step in program.steps[len(values) :]:
+            values.append(
+                self.add(step._replace(operands=tuple(values[each].index for each in step.operands)))
+            )
+        return [values[result] for result in program.results]
 
     def finish(self, results: list[int]) -> str:
         needed = set(results)

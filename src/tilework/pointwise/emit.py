@@ -24,11 +24,23 @@ def device_function(program: Program) -> Any:
     """
     # Triton tells functions apart by name, within a kernel and among its arguments.
     name = f"pointwise_{hashlib.sha256(program.text.encode()).hexdigest()[:16]}"
-    source = _source(program, name)
+    return _jit(name, _source(program, name))
+
+
+@cache
+def reducing_function(program: Program) -> Any:
+    """`(tiles, AXIS)` reduced by a program of two tuples. `tl.reduce` must find its function by name."""
+    join = device_function(program)
+    name = f"reduce_by_{join.__name__}"
+    source = f"def {name}(tiles, AXIS: tl.constexpr):\n    return tl.reduce(tiles, AXIS, join)\n"
+    return _jit(name, source, join=join)
+
+
+def _jit(name: str, source: str, **called: Any) -> Any:
     # Triton reads source through `inspect`, which finds it here. No timestamp means that it never expires.
     filename = f"<tilework {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = {"__name__": __name__, "tl": tl, "math": math, "libdevice": math.libdevice}
+    scope = {"__name__": __name__, "tl": tl, "math": math, "libdevice": math.libdevice, **called}
     exec(compile(source, filename, "exec"), scope)
     return triton.jit(scope[name])
 

@@ -96,6 +96,9 @@ class Program:
                 linear.add(index)
         return linear.issuperset(self.results)
 
+    def reads(self, argument: int) -> bool:
+        return any(argument in self._sources[result] for result in self.results)
+
     def unused_by(self, result: int) -> list[int]:
         """The arguments that a step ignores, and so has not been broadcast against."""
         return [index for index in range(len(self.inputs)) if index not in self._sources[result]]

@@ -27,6 +27,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
     str: "str",
     torch.dtype: "ScalarType",
+    torch.dtype | None: "ScalarType?",
 }
 # A server sees a few thousand token counts at most, and a Plan that was dropped is rebuilt in a millisecond.
 _CACHED_CALLS = 4096

@@ -1,0 +1,1 @@
+"""Several reductions of a tensor in one read."""

@@ -1,0 +1,20 @@
+"""The reduction kernel: a block finds its rows and its share of them, reads it, and hands on the totals."""
+
+import triton
+import triton.language as tl
+
+from tilework.ops.reduce.pipeline import Source, Steps, Tiling, reduce_share
+from tilework.tile.order import await_previous_kernel
+
+
+@triton.jit
+def reduce_kernel(
+    source: Source, out: tl.tuple, steps: Steps, tiling: Tiling, EPILOGUE: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    # Neighbouring blocks take neighbouring rows, which may be neighbours in memory too.
+    block = tl.program_id(0).to(source.position_type)
+    row_tiles = tl.cdiv(source.rows, tiling.rows)
+    rows = block % row_tiles * tiling.rows + tl.arange(0, tiling.rows)
+    split = block // row_tiles
+    await_previous_kernel(OVERLAP)
+    EPILOGUE(reduce_share(source, rows, split, steps, tiling), out, rows, rows < source.rows, split, steps)

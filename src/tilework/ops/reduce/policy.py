@@ -1,0 +1,66 @@
+"""A reduction's tile, and how many blocks share a row."""
+
+from dataclasses import dataclass
+
+from tilework.ops.reduce.axes import kept_axes, reduced_axes, runs_along_rows
+from tilework.ops.reduce.problem import ReduceProblem
+from tilework.runtime.buffer import VECTOR_BYTES
+from tilework.runtime.checks import check_power_of_two, check_range, check_type
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.policy import Policy
+from tilework.runtime.sizes import ceil_div, clamp, power_of_two
+
+LARGEST_TILE = 4096  # each of its places holds a total in registers
+_MOST_SPLITS = 4096
+_WARPS, _UNROLL = 4, 4
+_BLOCKS_PER_PROCESSOR = 8
+_RUN_BYTES = 256
+_LEAST_SHARE_BYTES = 2**15  # a block that reads less gains less than the merge's launch costs
+_INPUT_PER_WORKSPACE = 64
+
+
+@dataclass(frozen=True)
+class ReducePolicy(Policy):
+    rows: int  # in a tile
+    width: int  # elements of each row in a tile
+    warps: int
+    unroll: int  # tiles that are loaded before the first is used
+    splits: int = 1  # blocks that share a row; with 1, a block owns whole rows
+    atomic: bool = False  # they merge in any order, instead of in a fixed one
+
+    def check(self) -> None:
+        check_power_of_two("rows", self.rows, 1, LARGEST_TILE)
+        check_power_of_two("width", self.width, 1, LARGEST_TILE // self.rows)
+        check_power_of_two("warps", self.warps, 1, 16)
+        check_power_of_two("unroll", self.unroll, 1, 8)
+        check_type("splits", self.splits, int)
+        check_range("splits", self.splits, 1, _MOST_SPLITS)
+        check_type("atomic", self.atomic, bool)
+
+
+def choose_reduce_policy(problem: ReduceProblem, gpu: Gpu) -> ReducePolicy:
+    size, total_bytes = problem.x.dtype.itemsize, problem.fused.total_bytes
+    # A lane reads one vector of each tile, or less if as many totals would not fit its registers.
+    in_lane = clamp(512 // power_of_two(total_bytes), 1, min(VECTOR_BYTES // size, 8))
+    rows, width = _tile(problem, _WARPS * gpu.lanes * in_lane)
+    unroll = _UNROLL if problem.count >= _UNROLL * width else 1
+    row_bytes = problem.count * size
+    splits = min(
+        _BLOCKS_PER_PROCESSOR * gpu.processors // max(ceil_div(problem.rows, rows), 1),
+        rows * row_bytes // _LEAST_SHARE_BYTES,
+        row_bytes // (_INPUT_PER_WORKSPACE * total_bytes),
+    )
+    warps = clamp(rows * width // (gpu.lanes * in_lane), 1, _WARPS)
+    return ReducePolicy(rows, width, warps, unroll, clamp(splits, 1, _MOST_SPLITS))
+
+
+def _tile(problem: ReduceProblem, places: int) -> tuple[int, int]:
+    """Follow memory as far as it runs, and spend what is left on the other side."""
+    kept, reduced = kept_axes(problem), reduced_axes(problem)
+    rows, count = power_of_two(problem.rows), power_of_two(problem.count)
+    if runs_along_rows(kept, reduced):
+        rows = min(rows, places // min(power_of_two(reduced.sizes[0]), places))
+        return rows, min(count, places // rows)
+    run = min(power_of_two(kept.sizes[0]), _RUN_BYTES // problem.x.dtype.itemsize, places)
+    count = min(count, places // run)
+    return min(rows, places // count), count

@@ -1,0 +1,107 @@
+"""The reduction in PyTorch. The tensor is halved until a piece is small, so no large copy is ever made."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tilework.ops.reduce.fusion import Fused
+from tilework.ops.reduce.problem import fused_reductions
+from tilework.pointwise import Program
+
+Box = list[range]  # a piece of x
+Parts = list[torch.Tensor]
+
+_PIECE = 2**18  # elements: in float32, a few temporaries of this size stay in cache
+_FOLDS: dict[str | None, Callable[..., torch.Tensor]] = {
+    "add": lambda part, dims, keepdim: part.sum(dims, keepdim, dtype=part.dtype),
+    "maximum": torch.amax,
+    "minimum": torch.amin,
+}
+
+
+def reduce_on_cpu(
+    out: Sequence[torch.Tensor],
+    x: torch.Tensor,
+    reductions: str,
+    dims: Sequence[int],
+    keepdim: bool,
+    correction: float,
+    compute_dtype: torch.dtype,
+    out_dtype: torch.dtype | None,
+) -> None:
+    count = math.prod(x.shape[dim] for dim in dims)
+    fused = fused_reductions(reductions, compute_dtype, correction, count)
+    kept = [dim for dim in range(x.ndim) if dim not in dims]
+    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+
+    def halves(box: Box, among: Sequence[int]) -> list[Box]:
+        dim = max((dim for dim in among if len(box[dim]) > 1), key=x.stride)
+        middle = len(box[dim]) // 2
+        return [[*box[:dim], half, *box[dim + 1 :]] for half in (box[dim][:middle], box[dim][middle:])]
+
+    def totals(box: Box) -> Parts:
+        if _size(box, range(x.ndim)) > _PIECE:
+            left, right = map(totals, halves(box, dims))
+            return _call(fused.merge, *left, *right)
+        piece = x[_slices(box)]
+        if count == 0:
+            return _call(
+                fused.identity, torch.zeros([1 if dim in dims else len(box[dim]) for dim in range(x.ndim)])
+            )
+        index = _index(box, dims, x.shape) if any(fused.indexed) else torch.zeros((), dtype=torch.int64)
+        return _fold(fused, _call(fused.step, *_call(fused.identity, torch.zeros(())), piece, index), dims)
+
+    def fill(box: Box) -> None:
+        # Rows are parted first if that cuts no run of memory short, or if their totals would be large.
+        rows = _size(box, kept)
+        outermost = max((x.stride(dim) for dim in kept if len(box[dim]) > 1), default=0)
+        if rows > _PIECE // 16 or (rows * count > _PIECE and outermost >= count):
+            for half in halves(box, kept):
+                fill(half)
+            return
+        for output, result in zip(out, _call(fused.finish, *totals(box), torch.tensor(count)), strict=True):
+            output.view(shape)[
+                _slices([range(1) if dim in dims else each for dim, each in enumerate(box)])
+            ] = result
+
+    fill([range(size) for size in x.shape])
+
+
+def _fold(fused: Fused, parts: Parts, dims: Sequence[int]) -> Parts:
+    """Merge the totals along `dims`."""
+    if dims and all(operation in _FOLDS for operation in fused.merge_operations):
+        return [
+            _FOLDS[name](part, dims, True) for name, part in zip(fused.merge_operations, parts, strict=True)
+        ]
+    for dim in dims:
+        while (size := parts[0].shape[dim]) > 1:
+            left, right, odd = zip(
+                *(part.split([size // 2] * 2 + [size % 2], dim) for part in parts), strict=True
+            )
+            parts = _call(fused.merge, *left, *right)
+            if size % 2:
+                parts = [torch.cat(pair, dim) for pair in zip(parts, odd, strict=True)]
+    return parts
+
+
+def _index(box: Box, dims: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
+    index = torch.zeros((), dtype=torch.int64)
+    for dim in dims:
+        places = torch.arange(box[dim].start, box[dim].stop)
+        index = index * shape[dim] + places.view([-1 if each == dim else 1 for each in range(len(box))])
+    return index
+
+
+def _call(program: Program, *tensors: torch.Tensor) -> Parts:
+    results: Any = program(*tensors)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def _size(box: Box, dims: Sequence[int]) -> int:
+    return math.prod(len(box[dim]) for dim in dims)
+
+
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(each.start, each.stop) for each in box)
