@@ -97,8 +97,10 @@ def _time(cell: Cell, inputs: list[tuple], policy: Any) -> tuple[torch.Tensor, l
     run.reset_mock()
     output = (outputs[-1] if torch.is_tensor(outputs[-1]) else outputs[-1][0]).float().clone()
     count = len(calls[0][0])
-    parts = [slice(None), *(slice(place, place + 1) for place in range(count if count > 1 else 0))]
-    return output, [_replay(calls, part) for part in parts]
+    parts = [slice(None), *(slice(place, place + 1) for place in range(count if count > 1 else 0)[::-1])]
+    # Last launch first: one that works in place spoils, when repeated, what the next would read.
+    whole, *alone = (_replay(calls, part) for part in parts)
+    return output, [whole, *alone[::-1]]
 
 
 def _replay(calls: list[tuple], part: slice) -> float:

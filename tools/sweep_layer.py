@@ -46,9 +46,14 @@ def both_products(texts: list[str]):
 
     def policies(default: tw.MoePolicy) -> dict[str, tw.MoePolicy]:
         chosen = {text: tiles(text.removesuffix(" gather")) for text in texts}
-        return {
+        trials = {
             text: replace(default, gate_up=each, down=each, scatter=not text.endswith("gather"))
             for text, each in chosen.items()
+        }
+        routing = replace(default.routing, warps=max(1, default.routing.warps // 2))
+        sorting = replace(default.sorting, warps=2 * default.sorting.warps)
+        return trials | {
+            "half the routing warps, twice the sorting": replace(default, routing=routing, sorting=sorting)
         }
 
     return policies

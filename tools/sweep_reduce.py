@@ -16,15 +16,17 @@ def reduce_cell(case: Case) -> Cell:
 
     def policies(default: tw.ReducePolicy) -> dict[str, tw.ReducePolicy]:
         tiles = (
-            [(1, 256), (4, 256), (1, 1024), (1, 2048)]
+            [(1, 256), (1, 512), (1, 1024), (1, 2048)]
             if along_rows
-            else [(64, 16), (128, 8), (256, 4), (128, 16)]
+            else [(64, 8), (256, 2), (64, 16), (128, 8), (256, 4), (64, 32)]
         )
         trials = {}
-        for (height, width), unroll, waves in itertools.product(tiles, (2, 4, 8), (2, 4, 8, 16)):
+        for (height, width), in_warp, stages, waves in itertools.product(
+            tiles, (256, 512), (3, 5), (2, 4, 8, 16, 32)
+        ):
             splits = max(1, 132 * waves * height // rows)
-            policy = tw.ReducePolicy(height, width, height * width // 256, unroll, splits)
-            trials[f"{height}x{width} unroll {unroll} splits {splits}"] = policy
+            policy = tw.ReducePolicy(height, width, max(1, height * width // in_warp), stages, splits)
+            trials[f"{height}x{width} warps {policy.warps} stages {stages} splits {splits}"] = policy
         return trials
 
     def inputs(device: str) -> list[tuple]:

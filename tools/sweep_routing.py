@@ -11,7 +11,7 @@ from tilework.ops.sorting.api import sort_flat
 def topk_cell(experts: int, k: int, tokens: int) -> Cell:
     def policies(default: tw.RoutingPolicy) -> dict[str, tw.RoutingPolicy]:
         unit = max(1, 128 // experts)
-        shapes = [(unit, 1), (2 * unit, 2), (8 * unit, 4), (16 * unit, 4), (16 * unit, 8)]
+        shapes = [(unit, 1), (2 * unit, 2), (8 * unit, 4), (8 * unit, 8), (16 * unit, 16)]
         return {
             f"{rows} rows, {warps} warps": tw.RoutingPolicy("warp_per_row", rows, warps)
             for rows, warps in shapes
@@ -29,7 +29,11 @@ def topk_cell(experts: int, k: int, tokens: int) -> Cell:
 def sort_cell(experts: int, k: int, tokens: int) -> Cell:
     def policies(default: tw.SortingPolicy) -> dict[str, tw.SortingPolicy]:
         pipelines = ["recount"] if tokens <= 128 else ["sum_counts", "read_scan"]
-        shapes = [(32, 4), (64, 4), (128, 4)] if tokens <= 128 else [(128, 4), (256, 4), (512, 8)]
+        shapes = (
+            [(32, 4), (32, 8), (64, 8), (128, 8), (128, 16)]
+            if tokens <= 128
+            else [(64, 2), (128, 4), (128, 8), (256, 8), (256, 16)]
+        )
         return {f"{name} {shape}": tw.SortingPolicy(name, *shape) for name in pipelines for shape in shapes}
 
     def call(ids, policy):

@@ -142,6 +142,16 @@ def test_a_repeated_id_counts_each_time(device):
     assert_rows_close(tw.fused_moe(x, experts, weights, ids), oracles.moe(x, experts, weights, ids))
 
 
+@pytest.mark.no_interpreter
+@pytest.mark.parametrize("k", [1, 2, 3, 8])
+@pytest.mark.parametrize(("count", "tokens"), [(8, 3), (8, 300), (256, 70)])
+def test_routes_are_counted_once_however_few_the_slots(device, dtype, k, count, tokens):
+    experts = random_experts(count, 16, 16, torch.float32, device)
+    x, logits = random_tokens(tokens, experts)
+    expected = oracles.moe(x, experts, *oracles.route(logits.to(dtype), k))
+    assert_rows_close(tw.moe_layer(x, logits.to(dtype), experts, k), expected)
+
+
 @pytest.mark.parametrize("count", [1024, 1025, 4096])
 def test_many_experts(device, count):
     experts = random_experts(count, 16, 16, torch.float32, device)

@@ -76,14 +76,14 @@ def test_linearity(fn, linear):
     [
         "return v1",
         "return ",
-        "v1: float32 = print(v0)\nreturn v1",
-        "v1: float32 = add(v0)\nreturn v1",
-        "v1: float32 = exp(v1)\nreturn v1",
-        "v1: float32 = exp(v0 + 1)\nreturn v1",
-        "v1: float32 = constant(one)\nreturn v1",
-        "v1: complex64 = cast(v0)\nreturn v1",
+        "v1: float32 = print(v0); return v1",
+        "v1: float32 = add(v0); return v1",
+        "v1: float32 = exp(v1); return v1",
+        "v1: float32 = exp(v0 + 1); return v1",
+        "v1: float32 = constant(one); return v1",
+        "v1: complex64 = cast(v0); return v1",
     ],
 )
 def test_malformed_text_is_refused(rest):
     with pytest.raises(ValueError, match="Expected a program"):
-        Program.parse(f"v0: float32 = input()\n{rest}")
+        Program.parse(f"v0: float32 = input(); {rest}")

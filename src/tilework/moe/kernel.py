@@ -9,7 +9,7 @@ from tilework.ops.sorting.epilogue import CompactLayout, Ranked, write_compact
 from tilework.ops.sorting.kernel import store_histogram
 from tilework.ops.sorting.pipeline import Chunks, Routes, keep_valid
 from tilework.tile.order import await_previous_kernel
-from tilework.tile.scan import rank_among_equals
+from tilework.tile.scan import one_to_a_lane, rank_among_equals
 from tilework.tile.window import Matrix, addresses
 
 
@@ -26,14 +26,17 @@ def route_and_sort_kernel(
 ) -> None:
     """A block's routes are one chunk of the sort. It counts them, or places them if there is no other."""
     await_previous_kernel(OVERLAP)
-    numbers, chosen, exists = route_block(router, weights, ids, tiling)
-    numbers, exists = numbers.ravel(), exists.ravel()
-    experts, valid = keep_valid(routes, chosen.ravel(), exists)
+    chosen = one_to_a_lane(route_block(router, weights, ids, tiling).ravel())
+    places = tl.arange(0, tiling.rows * tiling.slots)
+    tokens, slots = tl.program_id(0) * tiling.rows + places // tiling.slots, places % tiling.slots
+    numbers, exists = tokens * router.k + slots, (tokens < router.tokens) & (slots < router.k)
+    experts, valid = keep_valid(routes, chosen, exists)
+    counts = tl.histogram(experts, routes.bins, valid)
     if chunks is not None:
-        store_histogram(routes, chunks, experts, valid)
+        store_histogram(routes, chunks, counts)
     else:
         chunk = Ranked(numbers, experts, rank_among_equals(tl.where(valid, experts, -1)), exists, valid)
-        write_compact(layout, routes, chunk, tl.histogram(experts, routes.bins, valid))
+        write_compact(layout, routes, chunk, counts)
 
 
 @triton.jit

@@ -69,4 +69,7 @@ def _choose_fused_routing(routing: RoutingProblem, gpu: Gpu) -> RoutingPolicy:
     rows = max(1, min(_FUSED_CHUNK // power_of_two(routing.k), 8192 // width))
     # Three size classes, so that a few tokens do not pay for a full block.
     rows = min(rows, 1 if routing.tokens == 1 else 16 if routing.tokens <= 16 else rows)
-    return RoutingPolicy(pipeline, rows, warps=clamp(rows * width // 256, 1 if rows == 1 else 4, 8))
+    warps = clamp(rows * width // 128, 1 if rows == 1 else 4, 16)
+    if pipeline == "warp_per_row":
+        warps = min(warps, rows)
+    return RoutingPolicy(pipeline, rows, warps)

@@ -1,12 +1,9 @@
 """A traced function as a straight line of typed steps, and its text. SwiGLU reads:
 
-    v0: float32 = input()
-    v1: float32 = input()
-    v2: float32 = silu(v0)
-    v3: float32 = mul(v2, v1)
-    return v3
+    v0: float32 = input(); v1: float32 = input(); v2: float32 = silu(v0); v3: float32 = mul(v2, v1); return v3
 
-Besides the primitives, a step can be `input()`, `constant(number)` or `cast(value)`.
+Besides the primitives, a step can be `input()`, `constant(number)` or `cast(value)`. The text is one line,
+because Inductor copies an operator's arguments into a comment of the code that it generates.
 """
 
 import re
@@ -50,7 +47,7 @@ class Program:
     @lru_cache(maxsize=1024)
     def parse(text: str) -> "Program":
         """Read what `trace` returned. Only known words pass, since they end up in generated source."""
-        *lines, last = text.split("\n")
+        *lines, last = text.split("; ")
         try:
             steps = tuple(_parse_step(line, index) for index, line in enumerate(lines))
             results = _parse_names(last.removeprefix("return "), len(steps))
@@ -152,7 +149,7 @@ def format_program(steps: tuple[Step, ...], results: tuple[int, ...]) -> str:
         f"v{index}: {DTYPE_NAMES[step.dtype]} = {step.op}({step.literal or format_names(step.operands)})"
         for index, step in enumerate(steps)
     ]
-    return "\n".join([*lines, f"return {format_names(results)}"])
+    return "; ".join([*lines, f"return {format_names(results)}"])
 
 
 def format_names(values: tuple[int, ...]) -> str:

@@ -11,8 +11,19 @@ def exclusive_sum(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def one_to_a_lane(values: tl.tensor) -> tl.tensor:
+    """The same vector, dealt out anew through shared memory.
+
+    The compiler would keep the layout of whatever the values came from, and work on each of its copies.
+    Triton 3.6 even counts the copies in a histogram, where a lane holds several.
+    """
+    return tl.gather(values, tl.arange(0, values.shape[0]), 0)
+
+
+@triton.jit
 def rank_among_equals(keys: tl.tensor) -> tl.tensor:
     """For each key, how many equal keys come before it. All pairs are compared, so keep `keys` short."""
     place = tl.arange(0, keys.shape[0])
+    keys = one_to_a_lane(keys)  # or each lane would load all of them from global memory
     earlier_equal = (keys[:, None] == keys[None, :]) & (place[:, None] < place[None, :])
     return tl.sum(earlier_equal.to(tl.int32), 0)

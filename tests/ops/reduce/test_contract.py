@@ -79,7 +79,8 @@ def test_workspace_stays_under_two_percent(shape, dim):
 def test_reads_are_16_bytes_wide(shape, dim):
     x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
     kernel = tw.explain(tw.multi_reduce, x, ["sum", "max"], dim, gpu="h100").compile()[0]
-    assert set(re.findall(r"ld\.global\S*", kernel.asm["ptx"])) == {"ld.global.v4.b32"}
+    assert set(re.findall(r"ld\.global\S*", kernel.asm["ptx"])) <= {"ld.global.v4.b32"}
+    assert set(re.findall(r"cp\.async\.c.* (0x\w+),", kernel.asm["ptx"])) == {"0x10"}
 
 
 @pytest.mark.parametrize("gpu", ["h100", "mi300x"])
@@ -125,7 +126,7 @@ def test_the_twin_works_in_small_pieces(dims):
 
     out = [torch.empty_like(each) for each in check(x, ["var", "argmax"], dims)]
     with Watch():
-        reduce_on_cpu(out, x, "var;argmax", dims, False, 1, torch.float32, None)
+        reduce_on_cpu(out, x, "var&argmax", dims, False, 1, torch.float32, None)
     assert 0 < largest <= x.numel() // 16
 
 

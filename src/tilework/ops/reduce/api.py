@@ -70,7 +70,7 @@ def _as_text(reductions: Sequence[str | Reduction], dtype: torch.dtype) -> str:
             check_choice(f"reductions[{place}]", each, NAMES)
         else:
             check_type(f"reductions[{place}]", each, Reduction)
-    return ";".join([each if isinstance(each, str) else trace_reduction(each, dtype) for each in reductions])
+    return "&".join([each if isinstance(each, str) else trace_reduction(each, dtype) for each in reductions])
 
 
 def _dims(dim: int | Sequence[int] | None, ndim: int) -> list[int]:

@@ -14,7 +14,8 @@ def reduce_kernel(
     # Neighbouring blocks take neighbouring rows, which may be neighbours in memory too.
     block = tl.program_id(0).to(source.position_type)
     row_tiles = tl.cdiv(source.rows, tiling.rows)
-    rows = block % row_tiles * tiling.rows + tl.arange(0, tiling.rows)
-    split = block // row_tiles
+    first_row, split = block % row_tiles * tiling.rows, block // row_tiles
     await_previous_kernel(OVERLAP)
-    EPILOGUE(reduce_share(source, rows, split, steps, tiling), out, rows, rows < source.rows, split, steps)
+    totals = reduce_share(source, first_row, split, steps, tiling)
+    rows = first_row + tl.arange(0, tiling.rows)
+    EPILOGUE(totals, out, rows, rows < source.rows, split, steps)

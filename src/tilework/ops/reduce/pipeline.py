@@ -1,6 +1,6 @@
 """How a block reads its share of some rows.
 
-Every place of the tile keeps a total of its own, so the loop has no barrier and no shuffle. The places of a
+Every place of the tile keeps a total of its own, so lanes exchange nothing in the loop. The places of a
 row are merged once, at the end.
 """
 
@@ -39,34 +39,45 @@ class Steps(NamedTuple):
 class Tiling(NamedTuple):
     rows: tl.constexpr
     width: tl.constexpr
-    unroll: tl.constexpr
-    axis: tl.constexpr  # of the tile, that is reduced. Axis 1 runs along memory, so that reads coalesce.
+    stages: tl.constexpr
+    along_rows: bool  # whether neighbouring lanes share a row. They follow memory, so that reads coalesce.
     splits: int
 
 
 @triton.jit
-def reduce_share(source: Source, rows: tl.tensor, split: tl.tensor, steps: Steps, tiling: Tiling) -> tl.tuple:
-    """The totals of `rows` over every `splits`-th stretch of their elements."""
-    starts = tl.expand_dims(offsets_of(rows, source.row_sizes, source.row_strides), tiling.axis)
-    live_rows = tl.expand_dims(rows < source.rows, tiling.axis)
-    across = tl.expand_dims(tl.arange(0, tiling.width), 1 - tiling.axis).to(source.position_type)
-    totals = as_tuple(steps.identity(tl.zeros((starts + across).shape, tl.int32)), steps.parts)
+def reduce_share(
+    source: Source, first_row: tl.tensor, split: tl.tensor, steps: Steps, tiling: Tiling
+) -> tl.tuple:
+    """The totals of a tile's rows, over every `splits`-th stretch of their elements."""
+    # The tile is flat while it is loaded, which leaves the compiler no other way to deal it to the lanes.
+    places = tl.arange(0, tiling.rows * tiling.width)
+    if tiling.along_rows:
+        rows, across = first_row + places // tiling.width, places % tiling.width
+    else:
+        rows, across = first_row + places % tiling.rows, places // tiling.rows
+    starts = offsets_of(rows, source.row_sizes, source.row_strides)
 
-    stretch: tl.constexpr = tiling.unroll * tiling.width
-    whole = source.count // stretch * stretch
-    for first in range(split * stretch, whole, tiling.splits * stretch):
-        loaded: tl.tuple = ()
-        for tile in tl.static_range(tiling.unroll):
-            loaded += (_load(source, starts, across + first + tile * tiling.width, live_rows),)
-        for tile in tl.static_range(tiling.unroll):
-            totals = as_tuple(steps.step(*(totals + loaded[tile])), steps.parts)
+    totals = as_tuple(steps.identity(places), steps.parts)
+    across = across.to(source.position_type)
+    whole_tiles = source.count // tiling.width
+    for tile in tl.range(split, whole_tiles, tiling.splits, num_stages=tiling.stages):
+        elements = _load(source, starts, across + tile * tiling.width, rows < source.rows)
+        totals = as_tuple(steps.step(*(totals + elements)), steps.parts)
 
-    # A place past the end keeps its total, so no padding value has to survive `map`.
-    for first in range(whole + split * tiling.width, source.count, tiling.splits * tiling.width):
-        live = across + first < source.count
-        stepped = steps.step(*(totals + _load(source, starts, across + first, live_rows & live)))
+    if source.count % tiling.width > 0 and whole_tiles % tiling.splits == split:
+        positions = across + whole_tiles * tiling.width
+        live = (positions < source.count) & (rows < source.rows)
+        stepped = steps.step(*(totals + _load(source, starts, positions, live)))
+        # A place past the end keeps its total, so no padding value has to survive `map`.
         totals = _where(live, as_tuple(stepped, steps.parts), totals)
-    return steps.fold(totals, tiling.axis)
+
+    tiles: tl.tuple = ()
+    for part in tl.static_range(steps.parts):
+        if tiling.along_rows:
+            tiles += (totals[part].reshape(tiling.rows, tiling.width),)
+        else:
+            tiles += (totals[part].reshape(tiling.width, tiling.rows).T,)
+    return steps.fold(tiles, 1)
 
 
 @triton.jit

@@ -26,14 +26,14 @@ _MERGED_AT_ONCE = 1024  # totals
 def reduce_launches(problem: ReduceProblem, policy: ReducePolicy, gpu: Gpu) -> Iterator[Launch]:
     fused, kept, reduced = problem.fused, kept_axes(problem), reduced_axes(problem)
     position_type = tl.int32 if max(problem.rows, problem.count) <= LONGEST_IN_32_BITS else tl.int64
-    axis = int(runs_along_rows(kept, reduced))
+    along_rows = runs_along_rows(kept, reduced)
     # Only along memory does the compiler gain from knowing what divides a size.
     x = Source(
         tensors=(problem.x,),
-        rows=Varying(problem.rows) if axis else problem.rows,
+        rows=Varying(problem.rows) if along_rows else problem.rows,
         row_sizes=_sizes(kept.sizes),
         row_strides=kept.strides[0],
-        count=problem.count if axis else Varying(problem.count),
+        count=problem.count if along_rows else Varying(problem.count),
         sizes=_sizes(reduced.sizes),
         strides=reduced.strides[0],
         index_strides=reduced.strides[1] if any(fused.indexed) else (Varying(0),) * len(reduced.sizes),
@@ -43,7 +43,7 @@ def reduce_launches(problem: ReduceProblem, policy: ReducePolicy, gpu: Gpu) -> I
     outputs = Outputs(
         Varying(problem.count), problem.outputs, x.row_sizes, output_strides, len(problem.outputs)
     )
-    tiling = Tiling(policy.rows, policy.width, policy.unroll, axis, Varying(policy.splits))
+    tiling = Tiling(policy.rows, policy.width, policy.stages, along_rows, Varying(policy.splits))
     identity, step, merge, finish = map(device_function, fused[:4])
     steps = Steps(identity, step, reducing_function(fused.merge), finish, len(fused.dtypes))
 
@@ -89,9 +89,9 @@ def _sizes(sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 def _merge_tiling(rows: int, copies: int) -> Tiling:
     """Few steps, since each waits for memory, but enough rows to use what a read brings."""
-    fewest_rows = min(power_of_two(rows), 8)
+    fewest_rows = min(power_of_two(rows), 4)
     width = 1 if copies == 1 else 16 if copies <= 16 else _MERGED_AT_ONCE // fewest_rows
-    return Tiling(min(power_of_two(rows), _MERGED_AT_ONCE // width), width, 1, 0, 1)
+    return Tiling(min(power_of_two(rows), _MERGED_AT_ONCE // width), width, 1, False, 1)
 
 
 def _atomics(fused: Fused) -> tuple[str | None, ...]:
@@ -111,10 +111,10 @@ def _atomics(fused: Fused) -> tuple[str | None, ...]:
 def _notes(fused: Fused, policy: ReducePolicy, tiling: Tiling) -> dict[str, str]:
     order = "atomically" if policy.atomic else "in order, in the next launch"
     shared = f"{policy.splits} blocks share a row, to keep every processor reading; they merge {order}"
-    lanes = "a row" if tiling.axis else "the rows"
+    lanes = "a row" if tiling.along_rows else "the rows"
     return {
         "pipeline": "a block owns whole rows, so nothing is left to merge" if policy.splits == 1 else shared,
-        "tile": f"{policy.rows} rows x {policy.width} elements, {policy.unroll} in flight; "
+        "tile": f"{policy.rows} rows x {policy.width} elements, {policy.stages} stages; "
         f"lanes run along {lanes}, as memory does",
         "total": f"{len(fused.dtypes)} parts for {len(fused.indexed)} reductions",
     }

@@ -12,7 +12,7 @@ from tilework.runtime.sizes import ceil_div, clamp, power_of_two
 
 LARGEST_TILE = 4096  # each of its places holds a total in registers
 _MOST_SPLITS = 4096
-_WARPS, _UNROLL = 4, 4
+_WARPS, _STAGES = 4, 4
 _BLOCKS_PER_PROCESSOR = 8
 _RUN_BYTES = 256
 _LEAST_SHARE_BYTES = 2**15  # a block that reads less gains less than the merge's launch costs
@@ -24,7 +24,7 @@ class ReducePolicy(Policy):
     rows: int  # in a tile
     width: int  # elements of each row in a tile
     warps: int
-    unroll: int  # tiles that are loaded before the first is used
+    stages: int  # tiles in a block's ring of asynchronous copies
     splits: int = 1  # blocks that share a row; with 1, a block owns whole rows
     atomic: bool = False  # they merge in any order, instead of in a fixed one
 
@@ -32,9 +32,9 @@ class ReducePolicy(Policy):
         check_power_of_two("rows", self.rows, 1, LARGEST_TILE)
         check_power_of_two("width", self.width, 1, LARGEST_TILE // self.rows)
         check_power_of_two("warps", self.warps, 1, 16)
-        check_power_of_two("unroll", self.unroll, 1, 8)
-        check_type("splits", self.splits, int)
-        check_range("splits", self.splits, 1, _MOST_SPLITS)
+        for name, highest in (("stages", 16), ("splits", _MOST_SPLITS)):
+            check_type(name, getattr(self, name), int)
+            check_range(name, getattr(self, name), 1, highest)
         check_type("atomic", self.atomic, bool)
 
 
@@ -43,7 +43,7 @@ def choose_reduce_policy(problem: ReduceProblem, gpu: Gpu) -> ReducePolicy:
     # A lane reads one vector of each tile, or less if as many totals would not fit its registers.
     in_lane = clamp(512 // power_of_two(total_bytes), 1, min(VECTOR_BYTES // size, 8))
     rows, width = _tile(problem, _WARPS * gpu.lanes * in_lane)
-    unroll = _UNROLL if problem.count >= _UNROLL * width else 1
+    stages = _STAGES if problem.count >= _STAGES * width else 1
     row_bytes = problem.count * size
     splits = min(
         _BLOCKS_PER_PROCESSOR * gpu.processors // max(ceil_div(problem.rows, rows), 1),
@@ -51,7 +51,7 @@ def choose_reduce_policy(problem: ReduceProblem, gpu: Gpu) -> ReducePolicy:
         row_bytes // (_INPUT_PER_WORKSPACE * total_bytes),
     )
     warps = clamp(rows * width // (gpu.lanes * in_lane), 1, _WARPS)
-    return ReducePolicy(rows, width, warps, unroll, clamp(splits, 1, _MOST_SPLITS))
+    return ReducePolicy(rows, width, warps, stages, clamp(splits, 1, _MOST_SPLITS))
 
 
 def _tile(problem: ReduceProblem, places: int) -> tuple[int, int]:

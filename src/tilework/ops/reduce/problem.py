@@ -20,7 +20,7 @@ LONGEST_IN_32_BITS = 2**31 - 2**28  # with room for the furthest that a block st
 def fused_reductions(reductions: str, compute_dtype: torch.dtype, correction: float, count: int) -> Fused:
     index_dtype = torch.int32 if count <= LONGEST_IN_32_BITS else torch.int64
     named = named_reductions(compute_dtype, correction, index_dtype)
-    texts = reductions.split(";")
+    texts = reductions.split("&")
     return fuse(
         tuple(trace_reduction(named[text], compute_dtype) if text in NAMES else text for text in texts)
     )
@@ -31,7 +31,7 @@ class ReduceProblem(Problem):
     """Each place in the kept dimensions is a row, and its elements lie along the reduced ones."""
 
     x: Buffer
-    reductions: str  # names and traced Reductions, joined by semicolons
+    reductions: str  # names and traced Reductions, joined by &
     dims: tuple[int, ...]  # in the order that an index counts them
     keepdim: bool
     correction: float
@@ -44,7 +44,7 @@ class ReduceProblem(Problem):
             check_dtype("out_dtype", self.out_dtype, FLOATS + INTEGERS)
         for output in self.out:
             check_dtype(output.name, output.dtype, FLOATS + INTEGERS)
-        for name in self.reductions.split(";"):
+        for name in self.reductions.split("&"):
             if name in NEED_AN_ELEMENT and self.count == 0:
                 raise ValueError(
                     f"x has shape {list(self.x.shape)}, which leaves {name} no element to choose."

@@ -9,17 +9,13 @@ from tilework.tile.window import Matrix, addresses
 
 
 @triton.jit
-def route_block(
-    router: Router, weights_out: Matrix, ids_out: Matrix, tiling: RowTiling
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Route this block's tokens. Return each route's number, its expert and whether it exists."""
-    tokens = tl.program_id(0) * tiling.rows + tl.arange(0, tiling.rows)[None, :, None]
-    slots = tl.arange(0, tiling.slots)[None, None, :]
+def route_block(router: Router, weights_out: Matrix, ids_out: Matrix, tiling: RowTiling) -> tl.tensor:
+    """Route this block's tokens, and return their ids [1, rows, slots]."""
+    tokens, slots, exists = _routes_of_block(router, tiling)
     weights, ids = select_experts(router, tokens, tiling)
-    exists = (tokens < router.tokens) & (slots < router.k)
     tl.store(addresses(weights_out, tokens, slots), weights, exists)
     tl.store(addresses(ids_out, tokens, slots), ids, exists)
-    return tokens * router.k + slots, ids, exists
+    return ids
 
 
 @triton.jit
@@ -27,7 +23,14 @@ def routing_kernel(
     router: Router, weights: Matrix, ids: Matrix, numbers: Matrix, tiling: RowTiling, OVERLAP: tl.constexpr
 ) -> None:
     await_previous_kernel(OVERLAP)
-    routes, _, exists = route_block(router, weights, ids, tiling)
+    route_block(router, weights, ids, tiling)
     if numbers is not None:
-        tokens, slots = routes // router.k, routes % router.k
+        tokens, slots, exists = _routes_of_block(router, tiling)
         tl.store(addresses(numbers, tokens, slots), slots * router.tokens + tokens, exists)
+
+
+@triton.jit
+def _routes_of_block(router: Router, tiling: RowTiling) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    tokens = tl.program_id(0) * tiling.rows + tl.arange(0, tiling.rows)[None, :, None]
+    slots = tl.arange(0, tiling.slots)[None, None, :]
+    return tokens, slots, (tokens < router.tokens) & (slots < router.k)

@@ -46,16 +46,15 @@ def select_experts(router: Router, tokens: tl.tensor, tiling: RowTiling) -> tupl
     )
     real = experts < router.experts
     live = tokens < router.tokens
-    logits = _nan_as_lowest(tl.load(addresses(router.logits, tokens, experts), live & real, other=0))
+    logits = _nan_as_lowest(_load_rows(router.logits, router, tiling))
 
     # Softmax and sigmoid keep the order of the logits, which do not underflow into ties as scores do.
     ranked = logits
     if router.bias is not None or router.keep_groups < router.groups:
         scores = _scores(router, logits, logits, real)
         if router.bias is not None:
-            scores = _nan_as_lowest(
-                scores + tl.load(router.bias + experts * router.bias_stride, real, other=0)
-            )
+            bias = _load_rows(Matrix(router.bias, None, router.bias_stride), router, tiling)
+            scores = _nan_as_lowest(scores + bias)
             ranked = scores
     keys = tl.where(real, _to_key(ranked), _RETIRED)
     if router.keep_groups < router.groups:
@@ -79,6 +78,17 @@ def select_experts(router: Router, tokens: tl.tensor, tiling: RowTiling) -> tupl
     else:
         weights = _scores(router, chosen, logits, real)
     return weights * router.scale, ids
+
+
+@triton.jit
+def _load_rows(values: Matrix, router: Router, tiling: RowTiling) -> tl.tensor:
+    """Loaded flat, since Triton's releases differ on whether the passes or the rows go to the warps."""
+    places = tl.arange(0, tiling.passes * tiling.rows * tiling.span)
+    tokens = tl.program_id(0) * tiling.rows + places // tiling.span % tiling.rows
+    experts = places // (tiling.rows * tiling.span) * tiling.span + places % tiling.span
+    exists = (tokens < router.tokens) & (experts < router.experts)
+    tile = tl.load(addresses(values, tokens, experts), exists, other=0)
+    return tile.reshape(tiling.passes, tiling.rows, tiling.span)
 
 
 @triton.jit

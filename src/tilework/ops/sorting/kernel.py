@@ -17,13 +17,12 @@ from tilework.tile.scan import exclusive_sum, rank_among_equals
 def count_kernel(routes: Routes, chunks: Chunks, OVERLAP: tl.constexpr) -> None:
     await_previous_kernel(OVERLAP)
     _, experts, valid = _load_chunk(routes, chunks)
-    store_histogram(routes, chunks, experts, valid)
+    store_histogram(routes, chunks, tl.histogram(experts, routes.bins, valid))
 
 
 @triton.jit
-def store_histogram(routes: Routes, chunks: Chunks, experts: tl.tensor, valid: tl.tensor) -> None:
-    row = histogram_of(routes, chunks, tl.program_id(0))
-    tl.store(row + tl.arange(0, routes.bins), tl.histogram(experts, routes.bins, valid))
+def store_histogram(routes: Routes, chunks: Chunks, counts: tl.tensor) -> None:
+    tl.store(histogram_of(routes, chunks, tl.program_id(0)) + tl.arange(0, routes.bins), counts)
 
 
 @triton.jit

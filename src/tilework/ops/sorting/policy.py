@@ -29,7 +29,7 @@ class SortingPolicy(Policy):
 
 def choose_sorting_policy(sort: Sort, gpu: Gpu) -> SortingPolicy:
     if sort.routes <= _MOST_RECOUNTED_ROUTES:
-        return SortingPolicy("recount", chunk=128, warps=8)
+        return SortingPolicy("recount", chunk=128, warps=4)
     return policy_for_counted_chunks(sort, chunk=256)
 
 
