@@ -24,7 +24,7 @@ def reduce_cell(case: Case) -> Cell:
         for (height, width), in_warp, stages, waves in itertools.product(
             tiles, (256, 512), (3, 5), (2, 4, 8, 16, 32)
         ):
-            splits = max(1, 132 * waves * height // rows)
+            splits = min(max(1, 132 * waves * height // rows), 4096)
             policy = tw.ReducePolicy(height, width, max(1, height * width // in_warp), stages, splits)
             trials[f"{height}x{width} warps {policy.warps} stages {stages} splits {splits}"] = policy
         return trials

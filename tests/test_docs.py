@@ -1,0 +1,22 @@
+"""The Python examples of each page run, in order, on the device at hand."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+_EXAMPLE = re.compile(r"(?<!<!-- downloads a model -->\n)```python\n(.*?)```", re.DOTALL)
+EXAMPLES = {
+    page.name: _EXAMPLE.findall(page.read_text()) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+@pytest.mark.no_interpreter
+@pytest.mark.parametrize("page", sorted(page for page, examples in EXAMPLES.items() if examples))
+def test_examples(device, page):
+    source = "\n".join(EXAMPLES[page])
+    assert "assert" in source, "a page's examples should check their own results"
+    with torch.device(device):
+        exec(compile(source, page, "exec"), {"__name__": "example"})
