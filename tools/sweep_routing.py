@@ -32,7 +32,7 @@ def sort_cell(experts: int, k: int, tokens: int) -> Cell:
         shapes = (
             [(32, 4), (32, 8), (64, 8), (128, 8), (128, 16)]
             if tokens <= 128
-            else [(64, 2), (128, 4), (128, 8), (256, 8), (256, 16)]
+            else [(64, 2), (64, 4), (128, 4), (128, 8)]
         )
         return {f"{name} {shape}": tw.SortingPolicy(name, *shape) for name in pipelines for shape in shapes}
 

@@ -8,7 +8,7 @@ from tilework.ops.sorting import api as sorting
 from tilework.ops.sorting.policy import SortingPolicy
 from tilework.runtime.checks import check_choice, check_range, check_shape, check_type
 
-_DISPATCH = {0: None, 1: SortingPolicy("recount", 256, 8), 2: SortingPolicy("read_scan", 256, 8)}
+_DISPATCH = {0: None, 1: SortingPolicy("recount", 128, 4), 2: SortingPolicy("read_scan", 128, 4)}
 
 
 def moe_sorting(

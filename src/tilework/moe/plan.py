@@ -12,8 +12,8 @@ from tilework.moe.products import (
     shared_products,
     weighted_routes,
 )
+from tilework.ops.gemm.defaults import choose_gemm_policy
 from tilework.ops.gemm.plan import product_launches
-from tilework.ops.gemm.policy import choose_gemm_policy
 from tilework.ops.routing.plan import routing_arguments, routing_launches, routing_notes
 from tilework.ops.sorting.epilogue import CompactLayout, write_compact
 from tilework.ops.sorting.plan import compact_layout, counting_launches, placing_launches, sorting_arguments

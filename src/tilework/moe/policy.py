@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from tilework.moe.problem import LayerProblem, LogitsProblem
 from tilework.moe.products import down_product, gate_up_product, shared_products
-from tilework.ops.gemm.policy import GemmPolicy, choose_gemm_policy, tile_height
+from tilework.ops.gemm.defaults import choose_gemm_policy, tile_height
+from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
 from tilework.ops.routing.problem import RoutingProblem
 from tilework.ops.sorting.policy import SortingPolicy, choose_sorting_policy, policy_for_counted_chunks
@@ -52,12 +53,13 @@ def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
             sorting = policy_for_counted_chunks(sort, chunk=routing.rows * problem.k)
     among = sort.experts if sort.renumber is None else sort.renumber.numel
     tile_m = tile_height(sort.routes, among, problem.x.dtype, most=problem.tokens)
+    down = choose_gemm_policy(down_product(problem, scatter=False), gpu, tile_m)
     return MoePolicy(
         routing,
         sorting,
         choose_gemm_policy(gate_up_product(problem), gpu, tile_m),
-        choose_gemm_policy(down_product(problem), gpu, tile_m),
-        True,
+        down,
+        down.pipeline != "hopper",  # which stores by the copy engine, and that cannot scatter
         *(choose_gemm_policy(product, gpu) for pair in shared_products(problem)[:1] for product in pair),
     )
 
@@ -69,7 +71,7 @@ def _choose_fused_routing(routing: RoutingProblem, gpu: Gpu) -> RoutingPolicy:
     rows = max(1, min(_FUSED_CHUNK // power_of_two(routing.k), 8192 // width))
     # Three size classes, so that a few tokens do not pay for a full block.
     rows = min(rows, 1 if routing.tokens == 1 else 16 if routing.tokens <= 16 else rows)
-    warps = clamp(rows * width // 128, 1 if rows == 1 else 4, 16)
+    warps = clamp(rows * width // 128, 1 if rows == 1 else 4, 8)
     if pipeline == "warp_per_row":
         warps = min(warps, rows)
     return RoutingPolicy(pipeline, rows, warps)

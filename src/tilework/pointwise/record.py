@@ -1,6 +1,7 @@
 """Runs a function on fake tensors and records what it does, as a program."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +19,12 @@ Function = Callable[..., Any]
 Shape = tuple[int, int]
 
 _READS = {"__bool__", "__int__", "__index__", "__float__", "__array__", "item", "numpy", "tolist"}
+# Those of a new thread. Inside an operator that a mode dispatched, the keys that recording needs are off.
+with ThreadPoolExecutor(1) as _thread:
+    _FRESH_DISPATCH_KEYS = (
+        _thread.submit(torch._C._dispatch_tls_local_include_set).result(),
+        _thread.submit(torch._C._dispatch_tls_local_exclude_set).result(),
+    )
 
 
 def probe_shapes(width: int | None) -> tuple[Shape, Shape]:
@@ -49,6 +56,7 @@ def _isolated() -> Iterator[None]:
     """Keep the caller's modes from changing what is recorded, and the recording out of the caller's trace."""
     with (
         _disable_current_modes(),
+        torch._C._ForceDispatchKeyGuard(*_FRESH_DISPATCH_KEYS),
         torch._guards.tracing(None),
         torch._C._DisableAutocast(),
         torch.inference_mode(False),

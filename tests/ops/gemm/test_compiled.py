@@ -58,3 +58,27 @@ def test_an_edited_policy_is_planned():
     assert plan.policy == policy
     assert [launch.blocks for launch in plan.launches] == [5 * 8, 8]
     assert plan.workspace_bytes == 5 * 8 * 512 * 4
+
+
+@pytest.mark.parametrize(
+    ("out_dtype", "column_major", "operand_dtypes"),
+    [
+        (torch.float32, False, [torch.float16, torch.float16, torch.float32]),
+        (torch.float16, True, [torch.float16, torch.bool]),
+        (torch.float32, True, [torch.int8]),
+        (torch.float16, False, [torch.bfloat16] * 5),
+    ],
+)
+def test_the_default_for_a_large_product_fits_whatever_its_operands(out_dtype, column_major, operand_dtypes):
+    out = random_matrix(4096, 4096, dtype=out_dtype, device="meta", column_major=column_major)
+    operands = [torch.empty(out.shape, dtype=dtype, device="meta") for dtype in operand_dtypes]
+    keywords = {"epilogue": lambda *terms: sum(terms), "operands": operands, "out": out, "accumulate": True}
+    plan = tw.explain(tw.gemm, *factors(4096, 4096, 1024, device="meta"), gpu="h100", **keywords)
+    assert plan.policy.pipeline == "hopper"
+    assert plan.compile()[0].metadata.shared <= plan.gpu.shared_bytes
+
+
+@pytest.mark.parametrize(("columns", "splits"), [(256, 8), (8192, 1)])
+def test_the_depth_is_split_only_when_processors_would_idle(columns, splits):
+    policy = tw.explain(tw.gemm, *factors(16, columns, 8192, device="meta"), gpu="h100").policy
+    assert (policy.split_k, policy.atomic) == (splits, False)

@@ -86,7 +86,7 @@ def test_variance_at_a_large_mean(device, schedule):
     variance, deviation = run(
         x.repeat(1, 50 if INTERPRETED else 2048), ["var", "std"], 1, schedule, correction=0
     )
-    assert variance[0].item() == pytest.approx(1, rel=1e-4)
+    assert variance[0].item() == pytest.approx(1, rel=1e-5)
     assert variance[1:].tolist() == deviation[1:].tolist() == [0, 0]
 
 

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilework as tw
 from ops.reduce.schedules import both_schedules, every_schedule, run
+from tilework.pointwise import tracer
 
 
 @every_schedule
@@ -67,24 +69,32 @@ def test_equal_states_are_kept_once():
 
     assert parts("sum", "mean", tw.Reduction(lambda a, b: a + b, 0, finish=torch.mul)) == 1
     assert parts("sumsq", "norm", "rms") == 1
-    assert parts("var", "std") == 3
+    assert parts("var", "std") == 4
     assert parts("sum", "mean", "max", "absmax", "rms") == 4
 
 
 @pytest.mark.no_interpreter
 @torch._dynamo.config.patch(error_on_recompile=True)
-def test_under_torch_compile(device):
+def test_under_torch_compile(device, monkeypatch):
     def statistics(x):
         below = tw.Reduction(torch.add, 0, map=lambda x: x < 0.5)
         return tw.multi_reduce(x, ["var", "argmax", SECOND_LARGEST, below], 0)
 
     torch.compiler.reset()
+    monkeypatch.setattr(tracer, "_texts", {})  # so the named reductions are traced inside the fake call
     backend = "inductor" if device.type == "cuda" else "aot_eager"
     compiled = torch.compile(statistics, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (5, 64, 300):
         x = torch.randn(tokens, 24, device=device)
         expected = x.var(0), x.argmax(0), x.topk(2, 0).values[1], (x < 0.5).sum(0)
         torch.testing.assert_close(compiled(x), expected)
+
+
+def test_a_first_call_under_a_dispatch_mode(device, monkeypatch):
+    monkeypatch.setattr(tracer, "_texts", {})
+    x = torch.randn(3, 17, device=device)
+    with FlopCounterMode(display=False):
+        torch.testing.assert_close(tw.multi_reduce(x, ["std"], 1)[0], x.std(1))
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from tilework.ops.gemm.defaults import choose_gemm_policy
 from tilework.ops.gemm.groups import table_launches
 from tilework.ops.gemm.plan import product_launches
-from tilework.ops.gemm.policy import GemmPolicy, choose_gemm_policy
+from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.problem import EIGHT_BIT, MOST_OPERANDS, GemmProblem
 from tilework.ops.gemm.twin import gemm_on_cpu
 from tilework.pointwise import trace

@@ -1,16 +1,12 @@
 """With which pipeline, epilogue and tiles a product runs."""
 
-import math
 from dataclasses import dataclass
-
-import torch
 
 from tilework.ops.gemm.limits import why_not_atomic, why_not_hopper, why_not_tma
 from tilework.ops.gemm.product import Product
 from tilework.runtime.checks import check_choice, check_power_of_two, check_range, check_type
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.policy import Policy
-from tilework.runtime.sizes import ceil_div, clamp, power_of_two
 
 
 @dataclass(frozen=True)
@@ -69,34 +65,3 @@ class GemmPolicy(Policy):
             raise ValueError(
                 f"One stage of policy's tiles exceeds the shared memory of {gpu.name}; shrink them."
             )
-
-
-def tile_height(rows: int, groups: int, dtype: torch.dtype, most: int | None = None) -> int:
-    """Tall enough that nearly every group fits one tile, and so has its b read once."""
-    mean = rows / max(groups, 1)
-    crowded = rows if groups == 1 else math.ceil(mean + 2 * math.sqrt(mean))
-    return clamp(power_of_two(min(crowded, most or rows)), 16, 64 if dtype == torch.float32 else 128)
-
-
-def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) -> GemmPolicy:
-    tile_m = tile_m or tile_height(product.rows, product.groups, product.b.dtype)
-    size = product.b.dtype.itemsize
-    if product.b.dtype == torch.float32:
-        pipeline, tile_n, k_bytes, warps, stages = "pointer", 64, 128, 4, 3
-    elif tile_m <= 32:
-        pipeline, tile_n, k_bytes, warps, stages = "swapped", 64, 256, 4, 4
-    elif tile_m == 64:
-        pipeline, tile_n, k_bytes, warps, stages = "pointer", 128, 128, 4, 4
-    else:
-        pipeline, tile_n, k_bytes, warps, stages = "pointer", 256, 128, 8, 4
-    if tile_m >= 64 and size < 4 and not why_not_tma(product, gpu):
-        pipeline = "tma"
-    tile_n = min(tile_n, max(32, power_of_two(product.columns * product.parts)))
-    tile_k = min(k_bytes // size, max(32, power_of_two(product.depth)))
-    while stages > 2 and stages * (tile_m + tile_n) * tile_k * size > gpu.shared_bytes:
-        stages -= 1
-    while stages * (tile_m + tile_n) * tile_k * size > gpu.shared_bytes:
-        tile_n //= 2
-    band = 8 if ceil_div(product.rows, max(product.groups, 1) * tile_m) > 1 else 1
-    overlap = gpu.overlaps_launches and tile_m <= 32
-    return GemmPolicy(pipeline, "direct", tile_m, tile_n, tile_k, warps, stages, band, overlap=overlap)

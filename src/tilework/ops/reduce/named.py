@@ -22,11 +22,11 @@ def named_reductions(dtype: torch.dtype, correction: float, index_dtype: torch.d
         lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
 
     def variance(moments: Parts, count: torch.Tensor) -> torch.Tensor:
-        return moments[2] / (count - correction).clamp(min=0)
+        return moments[3] / (count - correction).clamp(min=0)
 
     total = Reduction(torch.add, 0)
     squares = Reduction(torch.add, 0, map=lambda x: (x if x.is_floating_point() else x.float()).square())
-    moments = Reduction(_add_sample, (0.0, 0.0, 0.0), torch.Tensor.float, variance, _merge_moments)
+    moments = Reduction(_add_sample, (0.0,) * 4, torch.Tensor.float, variance, _merge_moments)
     return {
         "sum": total,
         "mean": replace(total, finish=torch.div),
@@ -51,19 +51,23 @@ def named_reductions(dtype: torch.dtype, correction: float, index_dtype: torch.d
 
 
 def _add_sample(moments: Parts, x: torch.Tensor) -> Parts:
-    """Welford's update of a count, a mean and a sum of squared distances from it."""
-    count, mean, spread = moments
-    distance = x - mean
+    """Welford's update of a count, a mean and a sum of squared distances from it.
+
+    The mean is measured from the first element, or a large one would be rounded at every step.
+    """
+    count, origin, mean, spread = moments
+    origin = torch.where(count == 0, x, origin)
+    distance = x - origin - mean
     mean = mean + distance / (count + 1)
-    return count + 1, mean, spread + distance * (x - mean)
+    return count + 1, origin, mean, spread + distance * (x - origin - mean)
 
 
 def _merge_moments(left: Parts, right: Parts) -> Parts:
-    count, distance = left[0] + right[0], right[1] - left[1]
+    count, origin = left[0] + right[0], torch.where(left[0] == 0, right[1], left[1])
+    distance = right[1] - origin + right[2] - left[2]
     share = right[0] / count.clamp(min=1)
-    # An empty side must leave the other's mean exact, or a constant row would show a variance.
-    mean = torch.where(left[0] == 0, right[1], left[1] + distance * share)
-    return count, mean, left[2] + right[2] + distance * (distance * (left[0] * share))
+    spread = left[3] + right[3] + distance * (distance * (left[0] * share))
+    return count, origin, left[2] + distance * share, spread
 
 
 def _merge_exponentials(left: Parts, right: Parts) -> Parts:

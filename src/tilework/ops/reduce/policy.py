@@ -12,9 +12,10 @@ from tilework.runtime.sizes import ceil_div, clamp, power_of_two
 
 LARGEST_TILE = 4096  # each of its places holds a total in registers
 _MOST_SPLITS = 4096
-_WARPS, _STAGES = 4, 4
-_BLOCKS_PER_PROCESSOR = 8
-_RUN_BYTES = 256
+# On an H100, memory was busiest with eight warps on each processor, each lane having two vectors of a tile
+# and four tiles on the way. More warps only made more totals to merge.
+_WARPS_PER_PROCESSOR, _VECTORS_IN_LANE, _STAGES = 8, 2, 5
+_RUN_BYTES = 128  # across rows, a tile reads whole cache lines
 _LEAST_SHARE_BYTES = 2**15  # a block that reads less gains less than the merge's launch costs
 _INPUT_PER_WORKSPACE = 64
 
@@ -40,17 +41,18 @@ class ReducePolicy(Policy):
 
 def choose_reduce_policy(problem: ReduceProblem, gpu: Gpu) -> ReducePolicy:
     size, total_bytes = problem.x.dtype.itemsize, problem.fused.total_bytes
-    # A lane reads one vector of each tile, or less if as many totals would not fit its registers.
-    in_lane = clamp(512 // power_of_two(total_bytes), 1, min(VECTOR_BYTES // size, 8))
-    rows, width = _tile(problem, _WARPS * gpu.lanes * in_lane)
+    fit_registers = 256 // power_of_two(total_bytes)  # each element of a lane has a total of its own
+    in_lane = clamp(fit_registers, 1, _VECTORS_IN_LANE * min(VECTOR_BYTES // size, 8))
+    most_warps = 4 if runs_along_rows(kept_axes(problem), reduced_axes(problem)) else 2
+    rows, width = _tile(problem, most_warps * gpu.lanes * in_lane)
+    warps = clamp(rows * width // (gpu.lanes * in_lane), 1, most_warps)
     stages = _STAGES if problem.count >= _STAGES * width else 1
     row_bytes = problem.count * size
     splits = min(
-        _BLOCKS_PER_PROCESSOR * gpu.processors // max(ceil_div(problem.rows, rows), 1),
+        _WARPS_PER_PROCESSOR // warps * gpu.processors // max(ceil_div(problem.rows, rows), 1),
         rows * row_bytes // _LEAST_SHARE_BYTES,
         row_bytes // (_INPUT_PER_WORKSPACE * total_bytes),
     )
-    warps = clamp(rows * width // (gpu.lanes * in_lane), 1, _WARPS)
     return ReducePolicy(rows, width, warps, stages, clamp(splits, 1, _MOST_SPLITS))
 
 

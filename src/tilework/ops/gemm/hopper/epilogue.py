@@ -11,6 +11,8 @@ from tilework.ops.gemm.hopper import releases
 from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Staging
 from tilework.ops.gemm.partitioner import locate, move_window, open_window
 
+_PREFETCH = gl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
+
 
 @gluon.jit
 def slice_window(extent: Extent, tile: Tile, tiling: Tiling, LAYOUT: gl.constexpr) -> Window:
@@ -30,8 +32,7 @@ def warm_operands(fusion: Fusion, extent: Extent, tile: Tile, tiling: Tiling, st
             pointers = gl.where(
                 window.live_rows & window.live_columns, pointers, fusion.operands[place].pointer
             )
-            prefetch: gl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-            gl.inline_asm_elementwise(prefetch, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+            gl.inline_asm_elementwise(_PREFETCH, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

@@ -1,0 +1,92 @@
+"""The rules that choose a GemmPolicy. They were measured on an H100, with `tools/sweep_*.py`."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from tilework.ops.gemm.limits import why_not_hopper, why_not_tma
+from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.gemm.product import Product
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.sizes import ceil_div, clamp, power_of_two
+
+# Depths, in bytes of a row.
+_SHALLOW = 512  # a tile is two or four steps, so its start and its epilogue are most of its time
+_DEEP = 4096  # from here the epilogue hardly counts
+_FEWEST_STEPS_IN_SPLIT = 8  # or the merge's launch costs more than the split gains
+
+
+def tile_height(rows: int, groups: int, dtype: torch.dtype, most: int | None = None) -> int:
+    """Tall enough that nearly every group fits one tile, and so has its b read once."""
+    mean = rows / max(groups, 1)
+    crowded = rows if groups == 1 else math.ceil(mean + 2 * math.sqrt(mean))
+    return clamp(power_of_two(min(crowded, most or rows)), 16, 64 if dtype == torch.float32 else 128)
+
+
+def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) -> GemmPolicy:
+    size = product.b.dtype.itemsize
+    tile_m = tile_m or tile_height(product.rows, product.groups, product.b.dtype)
+    band = 8 if product.rows > max(product.groups, 1) * tile_m else 1
+    if tile_m == 128 and _hopper_wins(product, gpu):
+        tile_n, stages = (128, 6) if product.depth * size <= _SHALLOW else (256, 4)
+        return GemmPolicy("hopper", "cshuffle", tile_m, tile_n, 128 // size, 8, stages, band)
+
+    tile_n, k_bytes, warps, stages = _shape(product, tile_m)
+    pipeline = "pointer"
+    if size < 4 and (tile_m <= 32 or not why_not_tma(product, gpu)):
+        pipeline = "swapped" if tile_m <= 32 else "tma"
+    tile_n = min(tile_n, max(32, power_of_two(product.columns * product.parts)))
+    tile_k = min(k_bytes // size, max(32, power_of_two(product.depth)))
+    while stages > 2 and stages * (tile_m + tile_n) * tile_k * size > gpu.shared_bytes:
+        stages -= 1
+    while stages * (tile_m + tile_n) * tile_k * size > gpu.shared_bytes:
+        tile_n //= 2
+    # An early start saves a microsecond or two, which only a short kernel feels. It slowed long ones.
+    overlap = gpu.overlaps_launches and tile_m <= 32
+    policy = GemmPolicy(pipeline, "direct", tile_m, tile_n, tile_k, warps, stages, band, overlap=overlap)
+    return policy if product.grouped else _spread(policy, product, gpu)
+
+
+def _hopper_wins(product: Product, gpu: Gpu) -> bool:
+    """It loads a block's next tile during the epilogue, so it needs tiles enough, and full ones."""
+    if why_not_hopper(product, gpu) or _tiles(product, 128, 256) < 3 * gpu.processors // 4:
+        return False
+    if not product.grouped:
+        return True
+    moves_rows = product.a.gather is not None or product.out.gather is not None
+    is_deep = product.depth * product.b.dtype.itemsize >= _DEEP
+    return product.rows >= 192 * product.groups and not moves_rows and not is_deep
+
+
+def _shape(product: Product, tile_m: int) -> tuple[int, int, int, int]:
+    """Columns, bytes of depth, warps and stages.
+
+    Under 128 rows the time is that of reading b. Deep products then want many bytes on the way, and shallow
+    ones want small blocks, so that one block's start hides behind another's work.
+    """
+    depth = product.depth * product.b.dtype.itemsize
+    if product.b.dtype == torch.float32:
+        return 64, 128, 4, 3
+    if tile_m <= 32:
+        if depth <= _SHALLOW and product.rows > 32:
+            return 128, 256, 4, 3
+        return 64, 256, 4, 6 if depth >= 2 * _DEEP and product.b.shape[2] >= 4096 else 4
+    if tile_m == 64:
+        return (128, 256, 4, 4) if depth >= _DEEP else (128, 128, 4, 3)
+    half_empty = product.grouped and product.rows <= 80 * product.groups
+    return (128, 128, 8, 3) if half_empty else (256, 128, 8, 4)
+
+
+def _spread(policy: GemmPolicy, product: Product, gpu: Gpu) -> GemmPolicy:
+    """Give idle processors work: by narrower tiles first, and then by splitting the depth."""
+    tile_n = policy.tile_n
+    while tile_n > 64 and 2 * _tiles(product, policy.tile_m, tile_n) <= gpu.processors:
+        tile_n //= 2
+    idle = gpu.processors // max(_tiles(product, policy.tile_m, tile_n), 1)
+    splits = min(idle if idle >= 4 else 1, product.depth // (policy.tile_k * _FEWEST_STEPS_IN_SPLIT), 16)
+    return replace(policy, tile_n=tile_n, split_k=power_of_two(splits + 1) // 2 or 1)
+
+
+def _tiles(product: Product, tile_m: int, tile_n: int) -> int:
+    return ceil_div(product.rows, tile_m) * ceil_div(product.columns * product.parts, tile_n)
