@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+OLDEST := .venv/oldest-triton
 
 .PHONY: run test lint
 
@@ -8,9 +9,10 @@ run: $(READY)
 	$(BIN)/tilework run
 
 # Triton picks its interpreter when it is imported, so that level is a run of its own.
-test: $(READY)
+test: $(READY) $(OLDEST)
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 -m "not gpu" -k "compiles or test_compiled"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -23,3 +25,6 @@ $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 triton --editable ".[dev]"
 	touch $@
+
+$(OLDEST): | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0

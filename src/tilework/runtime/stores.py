@@ -27,5 +27,7 @@ def stores_by_tma(kernel: Any) -> bool:
 
 
 def describe_stores(kernel: Any) -> str:
+    if not {"ptx", "amdgcn"} & kernel.asm.keys():
+        return "unknown: Triton's cache keeps only binaries"
     ways = ["TMA"] * stores_by_tma(kernel) + [f"{width} bytes" for width in store_widths(kernel)]
     return ", ".join(ways) or "atomic"

@@ -118,7 +118,7 @@ def test_the_result_is_narrowed_once(device, path):
 @pytest.mark.parametrize("column_major", [False, True])
 def test_gated_and_accumulated(device, path, column_major):
     a, b = factors(150, 2 * 136, 72, device=device)
-    bias = random_matrix(136, device=device)
+    bias = random_matrix(150, 136, device=device)
     out = random_matrix(150, 136, device=device, column_major=column_major)
     gate, up = exact(a, b).chunk(2, -1)
     expected = out + (F.silu(gate) * up + bias)

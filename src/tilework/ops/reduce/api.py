@@ -1,6 +1,7 @@
 """`multi_reduce`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -74,7 +75,7 @@ def _as_text(reductions: Sequence[str | Reduction], dtype: torch.dtype) -> str:
 
 
 def _dims(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
-    given = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
+    given: list[Any] = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
     rank = max(ndim, 1)  # PyTorch lets a scalar have dimension 0
     for each in given:
         check_type("dim", each, int)

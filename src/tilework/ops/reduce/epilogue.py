@@ -10,7 +10,7 @@ from tilework.ops.reduce.pipeline import Steps, as_tuple
 
 
 class Outputs(NamedTuple):
-    count: int  # elements in a row of x
+    length: int  # of a row of x
     tensors: tuple[Any, ...]
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # those of each tensor in turn
@@ -29,7 +29,7 @@ class Partials(NamedTuple):
 def finish_totals(
     totals: tl.tuple, out: Outputs, rows: tl.tensor, live: tl.tensor, split: tl.tensor, steps: Steps
 ) -> None:
-    results = as_tuple(steps.finish(*(totals + (out.count,))), out.number)  # noqa: RUF005
+    results = as_tuple(steps.finish(*(totals + (out.length,))), out.number)  # noqa: RUF005
     for place in tl.static_range(out.number):
         strides = out.strides[place * len(out.sizes) : (place + 1) * len(out.sizes)]
         result = results[place].to(out.tensors[place].dtype.element_ty)

@@ -19,7 +19,7 @@ class Source(NamedTuple):
     rows: int
     row_sizes: tuple[int, ...]
     row_strides: tuple[int, ...]
-    count: int  # elements in a row
+    length: int  # of a row
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     index_strides: tuple[int, ...] | None  # None for totals, which have no index
@@ -59,14 +59,14 @@ def reduce_share(
 
     totals = as_tuple(steps.identity(places), steps.parts)
     across = across.to(source.position_type)
-    whole_tiles = source.count // tiling.width
+    whole_tiles = source.length // tiling.width
     for tile in tl.range(split, whole_tiles, tiling.splits, num_stages=tiling.stages):
         elements = _load(source, starts, across + tile * tiling.width, rows < source.rows)
         totals = as_tuple(steps.step(*(totals + elements)), steps.parts)
 
-    if source.count % tiling.width > 0 and whole_tiles % tiling.splits == split:
+    if source.length % tiling.width > 0 and whole_tiles % tiling.splits == split:
         positions = across + whole_tiles * tiling.width
-        live = (positions < source.count) & (rows < source.rows)
+        live = (positions < source.length) & (rows < source.rows)
         stepped = steps.step(*(totals + _load(source, starts, positions, live)))
         # A place past the end keeps its total, so no padding value has to survive `map`.
         totals = _where(live, as_tuple(stepped, steps.parts), totals)

@@ -33,7 +33,7 @@ def reduce_launches(problem: ReduceProblem, policy: ReducePolicy, gpu: Gpu) -> I
         rows=Varying(problem.rows) if along_rows else problem.rows,
         row_sizes=_sizes(kept.sizes),
         row_strides=kept.strides[0],
-        count=problem.count if along_rows else Varying(problem.count),
+        length=problem.count if along_rows else Varying(problem.count),
         sizes=_sizes(reduced.sizes),
         strides=reduced.strides[0],
         index_strides=reduced.strides[1] if any(fused.indexed) else (Varying(0),) * len(reduced.sizes),
@@ -77,7 +77,7 @@ def reduce_launches(problem: ReduceProblem, policy: ReducePolicy, gpu: Gpu) -> I
     totals = Source(tensors, x.rows, unused, (1,), Varying(copies), unused, (x.rows,), None, position_type)
     merging = _merge_tiling(problem.rows, copies)
     if policy.atomic:  # the reduction of nothing is the identity
-        yield launch("start totals", totals._replace(count=Varying(0)), merging, keep_totals, partials)
+        yield launch("start totals", totals._replace(length=Varying(0)), merging, keep_totals, partials)
     yield launch("reduce", x, tiling, merge_atomically if policy.atomic else keep_totals, partials, **notes)
     yield launch("finish" if policy.atomic else "merge and finish", totals, merging, finish_totals, outputs)
 

@@ -46,7 +46,7 @@ def choose_reduce_policy(problem: ReduceProblem, gpu: Gpu) -> ReducePolicy:
     most_warps = 4 if runs_along_rows(kept_axes(problem), reduced_axes(problem)) else 2
     rows, width = _tile(problem, most_warps * gpu.lanes * in_lane)
     warps = clamp(rows * width // (gpu.lanes * in_lane), 1, most_warps)
-    stages = _STAGES if problem.count >= _STAGES * width else 1
+    stages = _STAGES if problem.count >= (_STAGES - 1) * width else 1
     row_bytes = problem.count * size
     splits = min(
         _WARPS_PER_PROCESSOR // warps * gpu.processors // max(ceil_div(problem.rows, rows), 1),
