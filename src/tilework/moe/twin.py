@@ -1,19 +1,23 @@
 """The layer in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from tilework.moe.experts import ExpertWeights
 from tilework.moe.products import pairing_of
-from tilework.ops.gemm.twin import multiply_groups, unpair
+from tilework.ops.gemm.twin import multiply, unpair
 from tilework.ops.routing.twin import route_on_cpu
 from tilework.ops.sorting.twin import local_numbers, renumbered, sort_on_cpu
 from tilework.pointwise import Program
 
+_BATCH_ROWS = 128  # so that intermediates stay in cache, and the allocator reuses their memory
 _ROUTING_KEYWORDS = ("score", "renormalize", "bias", "groups", "keep_groups", "scale")
+_routed_fields = itemgetter(*ExpertWeights._fields)
+_shared_fields = itemgetter(*(f"shared_{name}" for name in ExpertWeights._fields))
 
 
 def fused_moe_on_cpu(
@@ -26,10 +30,10 @@ def fused_moe_on_cpu(
     **fields: Any,
 ) -> None:
     numbers = expert_map if expert_mask is None else local_numbers(expert_mask)
-    routed = ExpertWeights(*(fields[name] for name in ExpertWeights._fields))
+    routed = ExpertWeights._make(_routed_fields(fields))
     total = _sum_routes(x, routed, weights, ids if numbers is None else renumbered(ids, numbers))
 
-    shared = [fields[f"shared_{name}"] for name in ExpertWeights._fields]
+    shared = _shared_fields(fields)
     for tensors in zip_longest(*shared[:4]):
         always = x.new_ones(len(x), 1), ids.new_zeros(len(x), 1)
         total += _sum_routes(x, ExpertWeights._make([*tensors, *shared[4:]]), *always)
@@ -47,35 +51,47 @@ def _sum_routes(
     x: torch.Tensor, experts: ExpertWeights, weights: torch.Tensor, ids: torch.Tensor
 ) -> torch.Tensor:
     """In float32."""
-    gate_up, down, gate_up_bias, down_bias, activation, gated, interleaved = experts
-
-    def activate(projected: torch.Tensor) -> torch.Tensor:
-        parts = unpair(projected, pairing_of(gated, interleaved))
-        return Program.parse(activation)(*parts).to(x.dtype).expand_as(parts[0])
-
     # Decoding is one token at a time. It has nothing to sort, and PyTorch's cost for each call is felt.
-    chosen = ids.tolist()[0] if x.shape[0] == 1 and x.dtype != torch.float16 else []
-    if chosen and min(chosen) >= 0 and max(chosen) < down.shape[0]:
-        activations = activate(_project_each([x[0]] * len(chosen), chosen, gate_up, gate_up_bias))
-        return weights.float() @ _project_each(activations.unbind(), chosen, down, down_bias)
+    chosen = ids.tolist()[0] if x.shape[0] == 1 else []
+    if chosen and min(chosen) >= 0 and max(chosen) < experts.down.shape[0]:
+        return weights.float().mm(_run_experts(x.expand(len(chosen), -1), experts, chosen, [1] * len(chosen)))
 
-    routes, counts = sort_on_cpu(ids, len(down))
-    tokens = routes // max(ids.shape[1], 1)
-    activations = activate(_project_runs(x[tokens], counts, gate_up, gate_up_bias))
-    weighted = _project_runs(activations, counts, down, down_bias).mul_(weights.flatten()[routes, None])
-    return torch.zeros(x.shape, dtype=torch.float32).index_add_(0, tokens, weighted)
+    routes, counts = sort_on_cpu(ids, len(experts.down))
+    total, first = torch.zeros(x.shape, dtype=torch.float32), 0
+    for chosen, lengths in _batches(counts.tolist()):
+        batch = routes[first : (first := first + sum(lengths))]
+        tokens = batch // ids.shape[1]
+        outputs = _run_experts(x[tokens], experts, chosen, lengths)
+        total.index_add_(0, tokens, outputs.mul_(weights.flatten()[batch, None]))
+    return total
 
 
-def _project_each(
-    rows: Sequence[torch.Tensor], experts: list[int], weight: torch.Tensor, bias: torch.Tensor | None
+def _batches(counts: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The experts that have routes, a few at a time, and how many each has."""
+    chosen: list[int] = []
+    rows = 0
+    for expert, count in enumerate(counts):
+        if count:
+            chosen.append(expert)
+            rows += count
+        if rows >= _BATCH_ROWS or (chosen and expert == len(counts) - 1):
+            yield chosen, [counts[each] for each in chosen]
+            chosen, rows = [], 0
+
+
+def _run_experts(
+    rows: torch.Tensor, experts: ExpertWeights, chosen: list[int], lengths: list[int]
 ) -> torch.Tensor:
-    products = [torch.mv(weight[expert], row) for expert, row in zip(experts, rows, strict=True)]
-    projected = torch.stack(products).float()
-    return projected if bias is None else projected.add_(bias[experts])
+    """Consecutive runs of rows, `lengths` long, each through its chosen expert."""
 
+    def project(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        runs, b = zip(chosen, rows.split_with_sizes(lengths), strict=True), weight.mT
+        projected = torch.cat([multiply(run, b[expert]) for expert, run in runs]).float()
+        if bias is not None:
+            projected += bias[chosen].repeat_interleave(torch.tensor(lengths), 0)
+        return projected
 
-def _project_runs(
-    rows: torch.Tensor, counts: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-) -> torch.Tensor:
-    projected = multiply_groups(rows, weight.mT, counts.tolist()).float()
-    return projected if bias is None else projected.add_(bias.repeat_interleave(counts, 0))
+    projected = project(rows, experts.gate_up, experts.gate_up_bias)
+    parts = unpair(projected, pairing_of(experts.gated, experts.interleaved))
+    activations = Program.parse(experts.activation)(*parts).to(rows.dtype)
+    return project(activations, experts.down, experts.down_bias)

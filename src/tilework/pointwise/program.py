@@ -107,7 +107,8 @@ class Program:
         values: dict[int, torch.Tensor] = {}
         for index, step in enumerate(self.steps):
             if step.op == "input":
-                values[index] = tensors[index].to(step.dtype)
+                given = tensors[index]
+                values[index] = given if given.dtype == step.dtype else given.to(step.dtype)
             elif step.op == "constant":
                 values[index] = torch.scalar_tensor(step.number, dtype=step.dtype, device=tensors[0].device)
             elif step.op == "cast":
@@ -118,7 +119,7 @@ class Program:
                 del values[operand]
         outputs = tuple(
             torch.broadcast_tensors(values[result], *tensors)[0].contiguous()
-            if self.unused_by(result)
+            if len(self._sources[result]) < len(tensors)
             else values[result]
             for result in self.results
         )

@@ -9,6 +9,7 @@ import torch
 
 from tilework.runtime.buffer import VECTOR_BYTES, Buffer
 from tilework.runtime.checks import check_dtype, check_shape, check_type
+from tilework.runtime.dispatch import are_plain, is_observed
 from tilework.runtime.gpu import Gpu, gpu_of
 from tilework.runtime.gradients import refuse_gradients
 from tilework.runtime.launch import Launch, buffers_in
@@ -55,15 +56,16 @@ class Operator:
         self.name, self.problem_type, self.policy_type = name, problem, policy
         self._choose, self._launches, self._twin = choose, launches, twin
         self._prepare = functools.lru_cache(_CACHED_CALLS)(self._prepare_anew)
-        fields = [field for field in dataclasses.fields(problem) if field.name != "out"]
-        self._names = tuple(field.name for field in fields)
-        self._kinds = tuple(_SCHEMA_TYPES[field.type] for field in fields)
+        self._fields = [(field.name, _SCHEMA_TYPES[field.type]) for field in dataclasses.fields(problem)]
+        self._names = [name for name, _ in self._fields[1:]]  # all but `out`
         self._register()
 
     def __call__(self, *arguments: Any, policy: Policy | None = None, out: Tensors = ()) -> Tensors:
         """`arguments` follow the Problem's fields."""
         check_type("policy", policy, self.policy_type, optional=True)
         text = "" if policy is None else policy.text
+        if not is_observed() and are_plain(_tensors_in((out, *arguments))):
+            return self._run(out, text, *arguments)
         if not out:
             return self._functional(text, *arguments)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_in((out, *arguments))):
@@ -97,7 +99,7 @@ class Operator:
                     raise ValueError(f"{output_name} shares memory with {name}; pass a tensor of its own.")
 
     def _register(self) -> None:
-        typed = ", ".join(f"{kind} {name}" for kind, name in zip(self._kinds, self._names, strict=True))
+        typed = ", ".join(f"{kind} {name}" for name, kind in self._fields[1:])
         name = f"tilework::{self.name}"
         torch.library.define(name, f"(str policy, {typed}) -> Tensor[]")
         torch.library.impl(name, "default", functools.partial(self._run, ()))
@@ -117,11 +119,12 @@ class Operator:
         results, plan = self._prepare(gpu_of(device), policy, described)
         if out:
             self._check_overlap(len(out), tensors, plan)
+            torch.autograd.graph.increment_version(out)  # a backward pass may have saved one of them
         else:
             out = [torch.empty(result.shape, dtype=result.dtype, device=device) for result in results]
             tensors.update((result.name, tensor) for result, tensor in zip(results, out, strict=True))
         if plan is None:
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with torch._C._DisableAutocast():
                 self._twin(out, **dict(zip(self._names, arguments, strict=True)))
         else:
             with torch.cuda.device(device.index if device.type == "cuda" else -1):
@@ -144,29 +147,27 @@ class Operator:
         """All that a Plan depends on, cheap to make and to hash. The tensors go into `tensors`, by name."""
         layout = layout or _layout
         described: list[Any] = []
-        for name, kind, value in zip(
-            ("out", *self._names), ("Tensor[]", *self._kinds), (out, *arguments), strict=True
-        ):
+        for (name, kind), value in zip(self._fields, (out, *arguments), strict=True):
             if isinstance(value, torch.Tensor):
                 tensors[name] = value
                 value = layout(value)
-            elif kind == "Tensor[]":
+            elif kind == "Tensor[]" and value:
                 tensors.update((f"{name}[{place}]", tensor) for place, tensor in enumerate(value))
                 value = tuple(map(layout, value))
-            elif kind == "int[]":
+            elif isinstance(value, list):
                 value = tuple(value)
             described.append(value)
         return tuple(described)
 
     def _problem(self, described: tuple[Any, ...]) -> Problem:
         values = []
-        for name, kind, value in zip(
-            ("out", *self._names), ("Tensor[]", *self._kinds), described, strict=True
-        ):
+        for (name, kind), value in zip(self._fields, described, strict=True):
             if kind == "Tensor[]":
                 value = tuple(_buffer(f"{name}[{place}]", *each) for place, each in enumerate(value))
             elif kind.startswith("Tensor") and value is not None:
                 value = _buffer(name, *value)
+            elif kind == "float" and isinstance(value, int):
+                value = float(value)
             values.append(value)
         problem = self.problem_type(*values)
         if problem.out:
@@ -219,8 +220,13 @@ def _common_device(tensors: dict[str, torch.Tensor]) -> torch.device:
 
 
 def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
-    flat = [part for value in values for part in (value if isinstance(value, list | tuple) else [value])]
-    return [part for part in flat if isinstance(part, torch.Tensor)]
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += _tensors_in(value)
+    return tensors
 
 
 def _without_result(function: Callable[..., Tensors]) -> Callable[..., None]:

@@ -13,7 +13,7 @@ def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return torch._int_mm(a.contiguous(), b if b.mT.is_contiguous() else b.contiguous())
     if a.dtype != torch.bfloat16:
         a, b = a.float(), b.float()
-    return a @ b
+    return torch.mm(a, b)
 
 
 def multiply_groups(a: torch.Tensor, b: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:

@@ -1,0 +1,32 @@
+"""Whether a call needs PyTorch's dispatcher, which costs the host more than the rest of a warmed call."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.autograd import forward_ad
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_observed() -> bool:
+    """Whether a compiler, mode, transform or profiler expects to see operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+        or forward_ad._current_level >= 0
+    )
+
+
+def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether their memory is all that there is to them."""
+    records = torch.is_grad_enabled()
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
+            return False
+        if records and tensor.requires_grad:
+            return False
+    return True
