@@ -31,6 +31,13 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=[torch.int8, torch.float8_e4m3fn], ids=["int8", "fp8"])
+def code_dtype(request):
+    if INTERPRETED and request.param != torch.int8:
+        pytest.skip("Triton's interpreter rounds to fp8 wrongly")
+    return request.param
+
+
 @pytest.fixture
 def hopper():
     if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):

@@ -46,6 +46,22 @@ def reduce(x, name, dims, correction=1):
     }[name]()
 
 
+def smoothquant(x, smooth=None, dtype=torch.int8, rounding="nearest", group_size=None):
+    """Codes as float32, and scales [rows, groups]. Each step is rounded to float32, as the operator's are."""
+    values = x.float().cpu().numpy() * (numpy.float32(1) if smooth is None else smooth.float().cpu().numpy())
+    codes, scales, span = [], [], group_size or values.shape[1]
+    for first in range(0, values.shape[1], span):
+        group = values[:, first : first + span]
+        scale = abs(group).max(1, keepdims=True) / numpy.float32(127 if dtype == torch.int8 else 448)
+        scale[scale == 0] = 1
+        quotients = group / scale
+        # An e4m3 number has four significant bits, and none below 2^-9.
+        step = 1 if dtype == torch.int8 else 2.0 ** numpy.maximum(numpy.frexp(quotients)[1] - 4, -9)
+        codes.append((numpy.rint if rounding == "nearest" else numpy.trunc)(quotients / step) * step)
+        scales.append(scale)
+    return tuple(torch.tensor(numpy.hstack(each), device=x.device).float() for each in (codes, scales))
+
+
 def swiglu(gate, up):
     return gate / (1 + torch.exp(-gate)) * up
 

@@ -6,6 +6,8 @@ from tilework.moe.parallel import ExpertParallel
 from tilework.moe.policy import MoePolicy
 from tilework.ops.gemm.api import gemm, grouped_gemm
 from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.quant.api import moe_smoothquant, smoothquant
+from tilework.ops.quant.policy import QuantPolicy
 from tilework.ops.reduce.api import multi_reduce
 from tilework.ops.reduce.policy import ReducePolicy
 from tilework.ops.reduce.reduction import Reduction
@@ -20,6 +22,7 @@ __all__ = [
     "Experts",
     "GemmPolicy",
     "MoePolicy",
+    "QuantPolicy",
     "ReducePolicy",
     "Reduction",
     "RoutingPolicy",
@@ -30,8 +33,10 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "moe_layer",
+    "moe_smoothquant",
     "moe_sorting",
     "multi_reduce",
     "route",
+    "smoothquant",
     "topk_softmax",
 ]

@@ -24,6 +24,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     tuple[Buffer, ...]: "Tensor[]",
     tuple[int, ...]: "int[]",
     int: "int",
+    int | None: "int?",
     float: "float",
     bool: "bool",
     str: "str",

@@ -36,13 +36,37 @@ def call_on_rows(
     if out is None:
         results = operator(*arguments, policy=policy)
         return results if len(batch) == 1 else [each.view(*batch, each.shape[-1]) for each in results]
+    check_output_types(out)
+    rows = [as_rows(f"out[{place}]", each) for place, each in enumerate(out)]
+    check_outputs(out, [(*batch, "columns")] * len(out))
+    fill_through(operator, arguments, out, rows, policy)
+    return out
+
+
+def check_output_types(out: Sequence[torch.Tensor]) -> None:
     if not isinstance(out, tuple | list) or not out:
         raise TypeError(f"out is of type {type(out).__name__}; pass a tuple of tensors, one for each result.")
-    rows = [as_rows(f"out[{place}]", each) for place, each in enumerate(out)]
     for place, each in enumerate(out):
-        check_shape(f"out[{place}]", each, (*batch, "columns"))
-    operator(*arguments, policy=policy, out=rows)
-    for given, filled in zip(out, rows, strict=True):
-        if given.ndim > 2:  # `filled` may be a copy; if it is a view, this does nothing
+        check_type(f"out[{place}]", each, torch.Tensor)
+
+
+def check_outputs(out: Sequence[torch.Tensor], shapes: Sequence[Sequence[int | str]]) -> None:
+    check_output_types(out)
+    if len(out) != len(shapes):
+        raise ValueError(f"out holds {len(out)} tensors; it must hold {len(shapes)}.")
+    for place, shape in enumerate(shapes):
+        check_shape(f"out[{place}]", out[place], shape)
+
+
+def fill_through(
+    operator: Operator,
+    arguments: Sequence[Any],
+    out: Sequence[torch.Tensor],
+    merged: Sequence[torch.Tensor],
+    policy: Policy | None,
+) -> None:
+    """`merged` is `out` with its batch dimensions merged, which may have made copies."""
+    operator(*arguments, policy=policy, out=merged)
+    for given, filled in zip(out, merged, strict=True):
+        if given.ndim > filled.ndim:  # if `filled` is a view, this does nothing
             given.copy_(filled.view(given.shape))
-    return out

@@ -11,12 +11,18 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+_UNDER_OTHER_NAMES: dict[str, Callable[..., torch.Tensor]] = {
+    "fast_dividef": torch.div,
+    "nearbyint": torch.round,
+    "fma": lambda x, y, z: (x.double() * y + z).float(),
+}
+
 
 class _InterpretedLibrary:
     """Stands in for the vendor's library in Triton's interpreter, whose tiles are NumPy arrays."""
 
     def __getattr__(self, name: str) -> Callable[..., tl.tensor]:
-        function = getattr(torch, {"fast_dividef": "div", "nearbyint": "round"}.get(name, name))
+        function = _UNDER_OTHER_NAMES.get(name) or getattr(torch, name)
 
         def call(*tiles: tl.tensor) -> tl.tensor:
             tiles = tl.broadcast(*tiles) if len(tiles) == 2 else tiles
@@ -48,6 +54,14 @@ def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 @triton.jit
 def round_even(x: tl.tensor) -> tl.tensor:
     return libdevice.nearbyint(x)
+
+
+@triton.jit
+def divide_many(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The correctly rounded quotient, in three instructions for each of the x that share a divisor."""
+    divisor, reciprocal = divisor.broadcast_to(x.shape), tl.div_rn(1.0, divisor).broadcast_to(x.shape)
+    estimate = x * reciprocal
+    return libdevice.fma(libdevice.fma(-estimate, divisor, x), reciprocal, estimate)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from tilework.ops.reduce.reduction import Reduction, trace_reduction
 from tilework.ops.reduce.twin import reduce_on_cpu
 from tilework.runtime.checks import FLOATS, INDICES, check_choice, check_dtype, check_range, check_type
 from tilework.runtime.operator import Operator
+from tilework.runtime.rows import check_output_types
 
 _MOST_REDUCTIONS = 32
 _REDUCE = Operator(
@@ -50,12 +51,7 @@ def multi_reduce(
         compute_dtype = torch.float32 if x.is_floating_point() else torch.int64
     check_dtype("compute_dtype", compute_dtype, FLOATS + INDICES)
     if out is not None:
-        if not isinstance(out, tuple | list) or not out:
-            raise TypeError(
-                f"out is of type {type(out).__name__}; pass a tuple of tensors, one for each result."
-            )
-        for place, each in enumerate(out):
-            check_type(f"out[{place}]", each, torch.Tensor)
+        check_output_types(out)
     arguments = (x, _as_text(reductions, compute_dtype), _dims(dim, x.ndim), keepdim, correction)
     return tuple(_REDUCE(*arguments, compute_dtype, out_dtype, policy=policy, out=out or ()))
 

@@ -1,0 +1,1 @@
+"""SmoothQuant: scale each channel, then round each row to eight bits."""

@@ -1,0 +1,26 @@
+"""The quantisation kernel: a block finds its spans, a pipeline writes their codes, and the scales follow."""
+
+import triton
+import triton.language as tl
+
+from tilework.ops.quant.epilogue import Target, locate
+from tilework.ops.quant.pipeline import Source, Tiling
+from tilework.tile.order import await_previous_kernel
+
+
+@triton.jit
+def quantize_kernel(
+    source: Source,
+    target: Target,
+    lookup: tl.tuple,
+    tiling: Tiling,
+    FIND_ROWS: tl.constexpr,
+    PIPELINE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    spans = tl.program_id(0) * tiling.spans + tl.arange(0, tiling.spans)[None, :, None]
+    rows = FIND_ROWS(spans // source.groups, spans < source.spans, lookup)
+    group = spans % source.groups
+    scale = PIPELINE(source, target, rows, group, tiling)
+    tl.store(locate(target.scales, rows, group), scale, rows.writes)

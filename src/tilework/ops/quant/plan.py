@@ -1,0 +1,79 @@
+"""From a Quantization and its Policy to a launch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tilework.ops.quant.epilogue import Stack, Target
+from tilework.ops.quant.kernel import quantize_kernel
+from tilework.ops.quant.partitioner import own_rows
+from tilework.ops.quant.pipeline import PIPELINES, Source, Tiling
+from tilework.ops.quant.policy import QuantPolicy
+from tilework.ops.quant.problem import LARGEST_CODES, Quantization
+from tilework.runtime.buffer import VECTOR_BYTES, Buffer
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch, Varying
+from tilework.runtime.sizes import ceil_div, power_of_two
+from tilework.tile.window import Matrix, matrix
+
+_LARGEST_TILE = 2**16  # elements; past this, compiling takes minutes
+_REASONS = {
+    "warp_per_row": "a short row stays in one warp's registers",
+    "block_per_row": "a row stays in the registers of a block's warps",
+    "two_pass": "a row too long for registers is read twice",
+}
+
+
+def quant_launches(
+    work: Quantization, policy: QuantPolicy, gpu: Gpu, find_rows: Any = own_rows, lookup: Any = None
+) -> Iterator[Launch]:
+    tiling = _tiling(work, policy, gpu)
+    source = Source(
+        x=matrix(work.x),
+        smooth=_smooth(work.smooth, per_expert=lookup is not None),
+        spans=Varying(work.spans),
+        columns=work.x.shape[1],
+        groups=work.scales.shape[2],
+        span=work.span,
+        smooths=work.smooth is not None,
+    )
+    scales = Stack(work.scales, *map(Varying, work.scales.strides))
+    target = Target(
+        Stack(work.codes, *work.codes.strides), scales, LARGEST_CODES[work.codes.dtype], work.truncates
+    )
+    overlap = gpu.overlaps_launches
+    arguments = {
+        "source": source,
+        "target": target,
+        "lookup": lookup,
+        "tiling": tiling,
+        "FIND_ROWS": find_rows,
+        "PIPELINE": PIPELINES[policy.pipeline],
+        "OVERLAP": overlap,
+    }
+    notes = {
+        "pipeline": f"{policy.pipeline}: {_REASONS[policy.pipeline]}",
+        "tile": f"{policy.rows} rows x {tiling.stretches * tiling.columns} columns",
+    }
+    blocks = ceil_div(work.spans, policy.rows)
+    yield Launch(work.name, quantize_kernel, blocks, arguments, policy.warps, overlap=overlap, notes=notes)
+
+
+def _smooth(smooth: Buffer | None, per_expert: bool) -> Matrix:
+    if smooth is None:
+        return Matrix(None, None, None)
+    return Matrix(smooth, smooth.strides[0] if per_expert else None, smooth.strides[1])
+
+
+def _tiling(work: Quantization, policy: QuantPolicy, gpu: Gpu) -> Tiling:
+    width = policy.chunk if policy.pipeline == "two_pass" else power_of_two(work.span)
+    if policy.rows * width > _LARGEST_TILE:
+        raise ValueError(
+            f"policy would hold {policy.rows} x {width} elements, and a block may hold {_LARGEST_TILE}; "
+            "use fewer rows, or 'two_pass' with a shorter chunk."
+        )
+    columns = width
+    if policy.pipeline == "warp_per_row":
+        # The compiler deals the last axis to a warp's lanes, and only then turns to the next warp.
+        in_vectors = work.x.has_aligned_rows() and work.x.shape[1] % VECTOR_BYTES == 0
+        columns = min(width, gpu.lanes * (VECTOR_BYTES if in_vectors else 1))
+    return Tiling(width // columns, policy.rows, columns)
