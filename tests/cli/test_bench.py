@@ -148,3 +148,7 @@ def test_a_wrong_operator_fails_its_benchmark(tilework, monkeypatch, subject, op
     )
     result = tilework("bench", subject, "--device", "cpu")
     assert result.exit_code == 1 and "wrong result" in result.stdout
+
+
+def test_options_before_a_subcommand_are_not_ignored(refusal):
+    assert "put its own after it" in refusal("bench", "--device", "cpu", "topk")

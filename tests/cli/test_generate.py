@@ -139,6 +139,7 @@ def test_bad_arguments_are_refused(refusal, tilework, folder):
     save(folder)
     assert "finds no tokens" in refusal("generate", folder, "")
     assert "is named fast: try" in refusal("generate", folder, PROMPT, "--experts", "fast")
+    assert "with sonicmoe" in refusal("generate", folder, PROMPT, "--experts", "sonicmoe", "--device", "cpu")
     assert tilework("generate", folder, PROMPT, "--max-tokens", 0).exit_code == 2
 
 

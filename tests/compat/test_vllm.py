@@ -120,3 +120,9 @@ def test_other_unsupported_options_are_named():
         vllm.moe_align_block_size(torch.zeros(3, 2).int(), 4, 4, return_scatter_idx=True)
     with pytest.raises(ValueError, match="scoring_func is 'tanh'"):
         vllm.fused_topk(torch.zeros(3, 2), torch.zeros(3, 4), 2, True, scoring_func="tanh")
+
+
+def test_unsigned_ids_go_from_routing_to_the_sort(device):
+    logits = torch.tensor([[0.0, 2, 1]], device=device)
+    _, ids, _ = vllm.fused_topk(logits, logits, 2, True, torch.uint32)
+    assert vllm.moe_align_block_size(ids, 4, 3)[1].tolist() == [1, 2]

@@ -26,3 +26,12 @@ def test_default_policies(gpu, tokens, dtype):
         for kernel in kernels:
             assert kernel.asm["hsaco" if gpu == "mi300x" else "cubin"]
             assert kernel.metadata.shared <= plan.gpu.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("count", "k", "most"), [(128, 8, 24), (512, 10, 48), (4096, 8, 160), (4096, 1, 300)]
+)
+def test_tables_stay_small_among_many_experts(count, k, most):
+    experts = random_experts(count, 64, 32, torch.bfloat16, "meta")
+    plan = tw.explain(tw.moe_layer, *random_tokens(8192, experts), experts, k, gpu="h100")
+    assert plan.workspace_bytes <= 8192 * k * (2 * (64 + 32) + most)

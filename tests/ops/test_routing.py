@@ -152,3 +152,20 @@ def test_bad_arguments_leave_the_outputs_untouched(arguments, error, message):
 def test_bad_outputs(out, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tw.topk_softmax(torch.zeros(2, 8), 2, out=out)
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_groups_are_ranked_although_their_scores_underflow(device, score):
+    logits = torch.tensor([[-300.0, -300, -120, -120, 0, 0]], device=device)
+    assert tw.route(logits, 4, score=score, groups=3, keep_groups=2)[1].tolist() == [[4, 5, 2, 3]]
+
+
+def test_an_unfit_output_leaves_the_other_untouched():
+    weights, ids = torch.zeros(2, 3, 2), torch.zeros(1, 3, 2, dtype=torch.int32)
+    with pytest.raises(ValueError, match=r"out\[1\] is broadcast"):
+        tw.topk_softmax(torch.randn(2, 3, 4), 2, out=(weights, ids.expand(2, 3, 2)))
+    with torch.inference_mode():
+        ids = ids.repeat(2, 1, 1)
+    with pytest.raises(ValueError, match=r"out\[1\] was made in inference mode"):
+        tw.topk_softmax(torch.randn(2, 3, 4), 2, out=(weights, ids))
+    assert not weights.any()

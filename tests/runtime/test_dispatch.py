@@ -43,3 +43,17 @@ def test_filling_a_tensor_that_backward_saved_is_noticed(device):
     tw.gemm(torch.ones(2, 3, device=device), torch.ones(3, 2, device=device), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_forward_mode_derivatives_are_not_dropped():
+    a = torch.ones(2, 3)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(square, (a,), (a,))
+    with torch.autograd.forward_ad.dual_level():
+        assert (square(a) == 3).all()
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            square(torch.autograd.forward_ad.make_dual(a, a))
+
+
+def test_zeros_without_memory(device):
+    assert not square(torch._efficientzerotensor((2, 3), device=device)).any()

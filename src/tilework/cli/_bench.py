@@ -42,6 +42,8 @@ def layer(
     Every contender gets the same inputs, and its output is checked. Lists are separated by commas.
     """
     if context.invoked_subcommand is not None:
+        if any(value is not None for value in context.params.values()):
+            fail(f"Options before {context.invoked_subcommand} are the layer's: put its own after it.")
         return
     from tilework.bench.layer.cases import DEFAULT_MODELS, DEFAULT_TOKENS, parse_shape
     from tilework.bench.layer.contenders import PEERS, build_tilework, find_peers

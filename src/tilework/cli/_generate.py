@@ -52,9 +52,10 @@ def generate(
         network, tokenizer = load(model, experts, getattr(torch, dtype) if dtype else None, target)
         with as_one_sentence("Cannot encode the prompt"):
             inputs = _encode(tokenizer, prompt, network.get_input_embeddings().num_embeddings)
+        with as_one_sentence(f"Cannot generate with {experts} experts"):
+            first, *later = _stream_answer(network, tokenizer, inputs.to(target), max_tokens)
     except ValueError as error:
         fail(error)
-    first, *later = _stream_answer(network, tokenizer, inputs.to(target), max_tokens)
 
     summary = f"Experts: {experts}, on {target}. First token after {first:.2f} s"
     if later:

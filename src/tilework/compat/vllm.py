@@ -46,7 +46,9 @@ def moe_align_block_size(
     require("return_scatter_idx", return_scatter_idx, False)
     check_type("block_size", block_size, int)
     check_type("num_experts", num_experts, int)
-    ids, numbers = as_rows("topk_ids", topk_ids), as_vector("expert_map", expert_map)
+    check_type("pad_sorted_ids", pad_sorted_ids, bool)
+    check_type("ignore_invalid_experts", ignore_invalid_experts, bool)
+    ids, numbers = as_rows("topk_ids", _signed(topk_ids)), as_vector("expert_map", expert_map)
     return tuple(sort_flat(ids, block_size, num_experts, numbers, pad_sorted_ids, ignore_invalid_experts))
 
 
@@ -80,7 +82,12 @@ def fused_experts(
     gated = not name.endswith("_no_mul")
     traced = trace(_ACTIVATIONS[name], (torch.float32,) * (2 if gated else 1))
     experts = ExpertWeights(w1, w2, *biases, traced, gated, interleaved=name == "swigluoai")
-    return run_experts(hidden_states, experts, topk_weights, topk_ids, expert_map=expert_map)
+    return run_experts(hidden_states, experts, topk_weights, _signed(topk_ids), expert_map=expert_map)
+
+
+def _signed(ids: torch.Tensor) -> torch.Tensor:
+    check_type("topk_ids", ids, torch.Tensor)
+    return ids.view(torch.int32) if ids.dtype == torch.uint32 else ids
 
 
 def _clamped_swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -21,8 +22,8 @@ class ExpertParallel(torch.nn.Module):
     """`fused_moe` over a process group. Expert e lives on the group's rank `expert_ranks[e]`.
 
     `local_experts` holds this rank's experts in ascending order; a rank without any may pass None. Every
-    rank must make every call, each with its own tokens, however few. If one rank's arguments are bad, or
-    the ranks disagree on shapes or placement, all of them raise.
+    rank must make every call, each with its own tokens, however few. If one rank's call is bad, or the
+    ranks disagree on shapes or placement, all of them raise. The constructor raises only on its own rank.
 
     A call reads token counts on the host, so it synchronises and cannot be captured in a CUDA graph.
     """
@@ -35,6 +36,8 @@ class ExpertParallel(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_type("local_experts", local_experts, Experts, optional=True)
+        if not isinstance(expert_ranks, Sequence | numpy.ndarray | torch.Tensor):
+            raise TypeError(f"expert_ranks is of type {type(expert_ranks).__name__}; pass a list of ranks.")
         ranks = torch.as_tensor(expert_ranks, device="cpu")
         check_shape("expert_ranks", ranks, ("experts",))
         check_range("The number of experts in expert_ranks", len(ranks), 1, MOST_EXPERTS)

@@ -16,6 +16,7 @@ from tilework.runtime.sizes import clamp, power_of_two
 
 # Ranking compares all pairs of a chunk's routes, which stays under a microsecond up to here.
 _FUSED_CHUNK = 128
+_MOST_COUNTS_A_ROUTE = 8  # each chunk has a histogram, so short chunks of many experts would waste memory
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class MoePolicy(Policy):
         check_type("sorting", self.sorting, SortingPolicy)
         check_type("gate_up", self.gate_up, GemmPolicy)
         check_type("down", self.down, GemmPolicy)
+        check_type("scatter", self.scatter, bool)
         check_type("shared_gate_up", self.shared_gate_up, GemmPolicy, optional=True)
         check_type("shared_down", self.shared_down, GemmPolicy, optional=True)
         if self.gate_up.tile_m != self.down.tile_m:
@@ -49,8 +51,11 @@ def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
     routing, sorting = None, choose_sorting_policy(sort, gpu)
     if isinstance(problem, LogitsProblem):
         routing = _choose_fused_routing(problem.routing, gpu)
-        if routing.rows * problem.k <= _FUSED_CHUNK:
-            sorting = policy_for_counted_chunks(sort, chunk=routing.rows * problem.k)
+        chunk = routing.rows * problem.k
+        if chunk <= _FUSED_CHUNK and (problem.tokens <= 16 or sort.bins <= _MOST_COUNTS_A_ROUTE * chunk):
+            sorting = policy_for_counted_chunks(sort, chunk)
+        else:
+            routing = choose_routing_policy(problem.routing, gpu)
     among = sort.experts if sort.renumber is None else sort.renumber.numel
     tile_m = tile_height(sort.routes, among, problem.x.dtype, most=problem.tokens)
     down = choose_gemm_policy(down_product(problem, scatter=False), gpu, tile_m)

@@ -64,6 +64,15 @@ class Buffer:
         steps = (stride * self.dtype.itemsize for stride in outer)
         return self.aligned and inner == 1 and all(step % VECTOR_BYTES == 0 for step in steps)
 
+    def overlaps_itself(self) -> bool:
+        """Whether an axis steps by less than the finer ones reach. No slice or permutation does."""
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return self.numel > 0
+            reach += (size - 1) * stride
+        return False
+
     def __str__(self) -> str:
         return f"{self.name} {dtype_name(self.dtype)}{list(self.shape)}"
 

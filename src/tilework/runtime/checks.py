@@ -34,6 +34,13 @@ def check_shape(name: str, tensor: Buffer | torch.Tensor, expected: Sequence[int
         raise ValueError(f"{name} has shape {list(shape)}; it must be [{', '.join(map(str, expected))}].")
 
 
+def check_separate_elements(output: Buffer) -> None:
+    if output.overlaps_itself():
+        raise ValueError(
+            f"{output.name} is broadcast or unfolded, so its elements share memory; pass a real tensor."
+        )
+
+
 def check_range(name: str, value: int, lowest: int, highest: int) -> None:
     if not lowest <= value <= highest:
         raise ValueError(f"{name} is {value}; it must be from {lowest} to {highest}.")

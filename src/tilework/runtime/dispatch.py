@@ -25,7 +25,7 @@ def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether their memory is all that there is to them."""
     records = torch.is_grad_enabled()
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
             return False
         if records and tensor.requires_grad:
             return False

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map, tree_map_only
 
 
@@ -32,6 +33,14 @@ def refuse_gradients(operator: str) -> None:
         return tuple(tree_map_only(_Wanted, refuse, ctx.inputs))
 
     torch.library.register_autograd(operator, backward, setup_context=remember)
+
+
+def refuse_tangents(operator: str, tensors: list[torch.Tensor]) -> None:
+    """PyTorch would take a missing forward-mode rule for a derivative of zero."""
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(each).tangent is not None for each in tensors
+    ):
+        raise NotImplementedError(f"{operator} has no forward-mode derivative; detach its inputs.")
 
 
 class _Wanted:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from tilework.runtime.buffer import VECTOR_BYTES, Buffer
-from tilework.runtime.checks import check_dtype, check_shape, check_type
+from tilework.runtime.checks import check_dtype, check_separate_elements, check_shape, check_type
 from tilework.runtime.dispatch import are_plain, is_observed
 from tilework.runtime.gpu import Gpu, gpu_of
-from tilework.runtime.gradients import refuse_gradients
+from tilework.runtime.gradients import refuse_gradients, refuse_tangents
 from tilework.runtime.launch import Launch, buffers_in
 from tilework.runtime.overlap import coincide, overlap
 from tilework.runtime.plan import Plan
@@ -67,6 +67,7 @@ class Operator:
         text = "" if policy is None else policy.text
         if not is_observed() and are_plain(_tensors_in((out, *arguments))):
             return self._run(out, text, *arguments)
+        refuse_tangents(self.name, _tensors_in((out, *arguments)))
         if not out:
             return self._functional(text, *arguments)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_in((out, *arguments))):
@@ -87,12 +88,14 @@ class Operator:
         tensors: dict[str, torch.Tensor] = {}
         described = self._describe(out, arguments, tensors)
         _, plan = self._prepare(gpu_of(_common_device(tensors)), policy, described)
-        self._check_overlap(len(out), tensors, plan)
+        self._check_writable(len(out), tensors, plan)
 
-    def _check_overlap(self, outputs: int, tensors: dict[str, torch.Tensor], plan: Plan | None) -> None:
+    def _check_writable(self, outputs: int, tensors: dict[str, torch.Tensor], plan: Plan | None) -> None:
         in_place = self.problem_type.in_place if plan is None or plan.policy.allows_in_place else ()
         named = list(tensors.items())  # the outputs come first
         for place, (output_name, output) in enumerate(named[:outputs]):
+            if output.is_inference() and not torch.is_inference_mode_enabled():
+                raise ValueError(f"{output_name} was made in inference mode, so it can be filled only there.")
             for name, tensor in named[place + 1 :]:
                 if overlap(output, tensor) and not (
                     name.partition("[")[0] in in_place and coincide(output, tensor)
@@ -119,7 +122,7 @@ class Operator:
         device = _common_device(tensors)
         results, plan = self._prepare(gpu_of(device), policy, described)
         if out:
-            self._check_overlap(len(out), tensors, plan)
+            self._check_writable(len(out), tensors, plan)
             torch.autograd.graph.increment_version(out)  # a backward pass may have saved one of them
         else:
             out = [torch.empty(result.shape, dtype=result.dtype, device=device) for result in results]
@@ -207,8 +210,7 @@ def _check_outputs(given: Sequence[Buffer], expected: Sequence[Buffer]) -> None:
     for output, result in zip(given, expected, strict=True):
         check_shape(output.name, output, result.shape)
         check_dtype(output.name, output.dtype, [result.dtype])
-        if any(size > 1 and stride == 0 for size, stride in zip(output.shape, output.strides, strict=True)):
-            raise ValueError(f"{output.name} is broadcast, so its elements share memory; pass a real tensor.")
+        check_separate_elements(output)
 
 
 def _common_device(tensors: dict[str, torch.Tensor]) -> torch.device:

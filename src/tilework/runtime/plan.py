@@ -25,6 +25,8 @@ class Plan:
         workspace: dict[str, Buffer] = {}
         for launch in self.launches:
             for buffer in launch.buffers():
+                if buffer.dtype == torch.float8_e4m3fn and 0 < gpu.capability < 89:
+                    raise TypeError(f"{buffer.name} is float8_e4m3fn, which {gpu.name} lacks; use int8.")
                 if buffer.name not in given:
                     workspace[buffer.name] = max(workspace.get(buffer.name, buffer), buffer, key=_extent)
         self.workspace = tuple(workspace.values())

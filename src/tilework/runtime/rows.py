@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tilework.runtime.checks import check_shape, check_type
+from tilework.runtime.buffer import Buffer
+from tilework.runtime.checks import check_separate_elements, check_shape, check_type
 from tilework.runtime.operator import Operator
 from tilework.runtime.policy import Policy
 
@@ -66,6 +67,9 @@ def fill_through(
     policy: Policy | None,
 ) -> None:
     """`merged` is `out` with its batch dimensions merged, which may have made copies."""
+    for place, (given, filled) in enumerate(zip(out, merged, strict=True)):
+        if given.ndim > filled.ndim and not torch.compiler.is_compiling():
+            check_separate_elements(Buffer(f"out[{place}]", given.shape, given.stride(), given.dtype))
     operator(*arguments, policy=policy, out=merged)
     for given, filled in zip(out, merged, strict=True):
         if given.ndim > filled.ndim:  # if `filled` is a view, this does nothing

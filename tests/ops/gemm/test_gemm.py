@@ -237,3 +237,11 @@ def test_compiles_whole(device):
 def test_an_output_past_2_to_the_31(path):
     a, b = factors(2**17 + 64, 2**14, 64, device="cuda")
     assert_rows_close(path.run(tw.gemm, a, b)[-100:], exact(a[-100:], b))
+
+
+@pytest.mark.parametrize("majors", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 32, 64), (9, 5, 1), (9, 1, 40), (1, 1, 1)])
+def test_int8_with_a_single_row_column_or_depth(device, majors, m, n, k):
+    a = random_matrix(m, k, dtype=torch.int8, device=device, column_major=majors[0])
+    b = random_matrix(k, n, dtype=torch.int8, device=device, column_major=majors[1])
+    assert torch.equal(tw.gemm(a, b).double(), exact(a, b))

@@ -123,3 +123,18 @@ def test_a_graph_follows_new_offsets():
         offsets.copy_(offsets_of(counts, "cuda"))
         graph.replay()
         assert_rows_close(out, exact(a, b, counts))
+
+
+def test_an_operand_follows_the_group_whatever_the_batch(device):
+    a, b = torch.zeros(2, 3, 64, device=device), torch.zeros(2, 64, 8, device=device)
+    bias, offsets = torch.tensor([0.0, 100], device=device).view(2, 1, 1), torch.tensor([2, 6], device=device)
+    out = tw.grouped_gemm(a, b, offsets, epilogue=torch.add, operands=(bias,))
+    assert out[..., 0].tolist() == [[0, 0, 100], [100, 100, 100]]
+
+
+def test_one_group_may_not_overwrite_another():
+    x, y, w, free = torch.ones(4, 4, 4)
+    for out, name in (([y, free], "a of group 1"), ([free, free], "out of group 1")):
+        with pytest.raises(ValueError, match=f"out of group 0 shares memory with {name}"):
+            tw.grouped_gemm([x, y], [w, w], out=out)
+    assert (y == 1).all() and (free == 1).all()

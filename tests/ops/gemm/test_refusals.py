@@ -124,3 +124,20 @@ def test_backward_raises():
         tw.gemm(a, b, epilogue=torch.add, operands=(bias,)).sum().backward()
     with pytest.raises(ValueError, match="out= cannot record gradients"):
         tw.gemm(a, b, epilogue=torch.add, operands=(bias,), out=torch.empty(4, 4))
+
+
+def test_an_output_that_overlaps_itself():
+    with pytest.raises(ValueError, match="its elements share memory"):
+        tw.gemm(torch.ones(6, 2), torch.ones(2, 8), out=torch.zeros(13).unfold(0, 8, 1))
+
+
+@pytest.mark.parametrize("number", [1e39, -(2**70)])
+def test_a_number_out_of_range(number):
+    with pytest.raises(ValueError, match=r"operands\[0\] is .* does not fit"):
+        tw.gemm(torch.ones(2, 2), torch.ones(2, 2), epilogue=torch.add, operands=(number,))
+
+
+def test_fp8_on_a_gpu_without_it():
+    a = torch.empty(64, 64, dtype=torch.float8_e4m3fn, device="meta")
+    with pytest.raises(TypeError, match="a is float8_e4m3fn, which a100 lacks"):
+        tw.explain(tw.gemm, a, a.T, gpu="a100")

@@ -176,3 +176,15 @@ def test_twenty_calls_give_identical_bits(device, dim):
     x = torch.randn(3000 if device.type == "cuda" else 300, 1000, device=device)
     first, *rest = (torch.stack(tw.multi_reduce(x, ["sum", "var", "logsumexp"], dim)) for _ in range(20))
     assert all(torch.equal(each, first) for each in rest)
+
+
+def test_variance_of_large_integers(device):
+    x = torch.tensor([range(1_700_000_000, 1_700_000_010), [-(2**63), 2**63 - 1] * 5], device=device)
+    assert run(x, ["var"], 1, correction=0)[0][0].item() == pytest.approx(8.25, rel=1e-6)
+    assert run(x[1, :2], ["std"], 0, correction=0)[0].item() == pytest.approx(2.0**63, rel=1e-6)
+
+
+@pytest.mark.no_interpreter
+def test_a_count_beyond_the_compute_dtype(device):
+    x = torch.full((2**17,), 0.25, dtype=torch.float16, device=device)
+    assert [each.item() for each in run(x, ["mean", "rms"], 0, compute_dtype=x.dtype)] == [0.25, 0.25]

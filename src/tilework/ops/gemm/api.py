@@ -1,5 +1,6 @@
 """`gemm` and `grouped_gemm`."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from tilework.runtime.explain import rehearse
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
 from tilework.runtime.operator import Operator
+from tilework.runtime.overlap import overlap
 from tilework.runtime.rows import as_rows, call_on_rows
 
 Operand = torch.Tensor | float
@@ -74,7 +76,8 @@ def grouped_gemm(
     to the largest before it. An operand [G, 1, N], and a `b_scale` [G, N] or [G, 1], follow the group.
 
     Groups of unequal N or K go in as lists of matrices, with no offsets, and come back as a list. Then `out`
-    is a list, and each operand or scale is a list or is shared. Each such group is a launch of its own.
+    is a list, and each operand or scale is a list or is shared. Each such group is a call of its own,
+    and `explain` shows the first.
     """
     settings = (epilogue, operands, gated, a_scale, b_scale, out_dtype, out, accumulate, policy)
     if isinstance(b, list | tuple):
@@ -107,7 +110,8 @@ def _multiply(
     if accumulate and out is None:
         raise ValueError("accumulate is True, but there is nothing to add to; pass out=.")
     _check_operand_list(operands)
-    tensors = [_by_rows(f"operands[{place}]", each, a) for place, each in enumerate(operands)]
+    by_group = () if offsets is None else (*b.shape[:1], 1)
+    tensors = [_by_rows(f"operands[{place}]", each, a, by_group) for place, each in enumerate(operands)]
     text = _traced(epilogue, tensors, gated)
 
     if a_scale is not None:
@@ -152,7 +156,22 @@ def _multiply_lists(
     if out is not None:
         for group in range(len(b)):
             rehearse(run, group)  # a later group's bad argument must not leave earlier outputs changed
+        scales = {"a_scale": a_scales, "b_scale": b_scales}
+        _check_apart({"out": outs, "a": lefts, "b": b, **scales}, by_operand)
     return [run(group) for group in range(len(b))]
+
+
+def _check_apart(lists: dict[str, Sequence[Any]], by_operand: list[Sequence[Any]]) -> None:
+    """Each group's launch checks only its own tensors."""
+    if torch.compiler.is_compiling():  # where tensors have no addresses
+        return
+    lists |= {f"operands[{place}]": each for place, each in enumerate(by_operand)}
+    for (group, out), (name, values) in itertools.product(enumerate(lists["out"]), lists.items()):
+        for other, value in enumerate(values):
+            if other != group and isinstance(value, torch.Tensor) and overlap(out, value):
+                raise ValueError(
+                    f"out of group {group} shares memory with {name} of group {other}; give it its own."
+                )
 
 
 def _check_operand_list(operands: object) -> None:
@@ -178,15 +197,18 @@ def _as_tensor(name: str, value: Operand, a: torch.Tensor) -> torch.Tensor:
     """A number becomes a tensor, so that a new value needs no new kernel."""
     if isinstance(value, bool | int | float):
         is_float = isinstance(value, float) or name.endswith("scale")
+        largest = torch.finfo(torch.float32).max if is_float else 2**63 - 1
+        if largest < abs(value) < math.inf:
+            raise ValueError(f"{name} is {value}, which does not fit {'float32' if is_float else 'int64'}.")
         return torch.full((), value, dtype=torch.float32 if is_float else None, device=a.device)
     check_type(name, value, torch.Tensor)
     return value
 
 
-def _by_rows(name: str, value: Operand, a: torch.Tensor) -> torch.Tensor:
+def _by_rows(name: str, value: Operand, a: torch.Tensor, by_group: tuple[int, ...] = ()) -> torch.Tensor:
     """Merge the dimensions that broadcast against a's batch, as `as_rows` merges those of a."""
     tensor, batch = _as_tensor(name, value, a), a.shape[:-1]
-    if a.ndim <= 2 or tensor.ndim <= 1:
+    if a.ndim <= 2 or tensor.ndim <= 1 or tensor.shape[:-1] == by_group:
         return tensor
     leading = tensor.shape[:-1]
     if len(leading) > len(batch) or any(

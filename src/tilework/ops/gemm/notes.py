@@ -27,5 +27,7 @@ def product_notes(product: Product, policy: GemmPolicy, tiles: int) -> dict[str,
     }
     if policy.split_k > 1:
         merge = "added atomically" if policy.atomic else "merged in order by the next launch"
-        notes["split-K"] = f"{policy.split_k}: {tiles} tiles alone would leave processors idle; {merge}"
+        notes["split-K"] = (
+            f"{policy.split_k}: makes {tiles * policy.split_k} blocks of {tiles} tiles; {merge}"
+        )
     return notes

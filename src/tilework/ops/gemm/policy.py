@@ -33,6 +33,8 @@ class GemmPolicy(Policy):
         for name, highest in (("stages", 16), ("band", 1024), ("split_k", 256)):
             check_type(name, getattr(self, name), int)
             check_range(name, getattr(self, name), 1, highest)
+        for name in ("atomic", "overlap"):
+            check_type(name, getattr(self, name), bool)
         if self.pipeline == "hopper" and (self.tile_m, self.warps, self.split_k) != (128, 8, 1):
             raise ValueError(
                 "The hopper pipeline needs tile_m=128, warps=8 (its two consumers) and split_k=1."

@@ -10,10 +10,18 @@ from tilework.pointwise import Program
 def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """The accumulator of a @ b. For speed, that of bf16 factors is rounded to bf16."""
     if a.dtype == torch.int8:
-        return torch._int_mm(a.contiguous(), b if b.mT.is_contiguous() else b.contiguous())
+        depth = b.shape[0]
+        return torch._int_mm(_row_major(a), b if depth > 1 and b.stride() == (1, depth) else _row_major(b))
     if a.dtype != torch.bfloat16:
         a, b = a.float(), b.float()
     return torch.mm(a, b)
+
+
+def _row_major(matrix: torch.Tensor) -> torch.Tensor:
+    """`contiguous` leaves the stride of a single row as it is, and `_int_mm` then returns garbage."""
+    if matrix.stride() == (matrix.shape[1], 1):
+        return matrix
+    return matrix.new_empty(matrix.shape).copy_(matrix)
 
 
 def multiply_groups(a: torch.Tensor, b: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:

@@ -26,14 +26,20 @@ def named_reductions(dtype: torch.dtype, correction: float, index_dtype: torch.d
 
     total = Reduction(torch.add, 0)
     squares = Reduction(torch.add, 0, map=lambda x: (x if x.is_floating_point() else x.float()).square())
-    moments = Reduction(_add_sample, (0.0,) * 4, torch.Tensor.float, variance, _merge_moments)
+    moments = Reduction(
+        _add_sample,
+        (0.0, 0.0 if dtype.is_floating_point else 0, 0.0, 0.0),
+        _widened,
+        variance,
+        _merge_moments,
+    )
     return {
         "sum": total,
-        "mean": replace(total, finish=torch.div),
+        "mean": replace(total, finish=_mean),
         "prod": Reduction(torch.mul, 1),
         "sumsq": replace(total, map=torch.square),
         "norm": replace(squares, finish=lambda total, count: total.sqrt()),
-        "rms": replace(squares, finish=lambda total, count: (total / count).sqrt()),
+        "rms": replace(squares, finish=lambda total, count: _mean(total, count).sqrt()),
         "max": Reduction(torch.maximum, lowest),
         "min": Reduction(torch.minimum, highest),
         "absmax": Reduction(torch.maximum, 0, map=torch.abs),
@@ -50,6 +56,22 @@ def named_reductions(dtype: torch.dtype, correction: float, index_dtype: torch.d
     }
 
 
+def _mean(total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    mean = total.float() / count  # a count need not fit float16
+    return mean.to(total.dtype) if total.is_floating_point() else mean
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.is_floating_point() else x.long()
+
+
+def _difference(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """In float32. Integers of one sign are subtracted first, which is exact and cannot overflow."""
+    if x.is_floating_point():
+        return x - y
+    return torch.where((x < 0) == (y < 0), (x - y).float(), x.float() - y.float())
+
+
 def _add_sample(moments: Parts, x: torch.Tensor) -> Parts:
     """Welford's update of a count, a mean and a sum of squared distances from it.
 
@@ -57,14 +79,15 @@ def _add_sample(moments: Parts, x: torch.Tensor) -> Parts:
     """
     count, origin, mean, spread = moments
     origin = torch.where(count == 0, x, origin)
-    distance = x - origin - mean
+    x = _difference(x, origin)
+    distance = x - mean
     mean = mean + distance / (count + 1)
-    return count + 1, origin, mean, spread + distance * (x - origin - mean)
+    return count + 1, origin, mean, spread + distance * (x - mean)
 
 
 def _merge_moments(left: Parts, right: Parts) -> Parts:
     count, origin = left[0] + right[0], torch.where(left[0] == 0, right[1], left[1])
-    distance = right[1] - origin + right[2] - left[2]
+    distance = _difference(right[1], origin) + right[2] - left[2]
     share = right[0] / count.clamp(min=1)
     spread = left[3] + right[3] + distance * (distance * (left[0] * share))
     return count, origin, left[2] + distance * share, spread

@@ -17,9 +17,13 @@ INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 LONGEST_IN_32_BITS = 2**31 - 2**28  # with room for the furthest that a block steps past the end
 
 
-@lru_cache(maxsize=1024)
 def fused_reductions(reductions: str, compute_dtype: torch.dtype, correction: float, count: int) -> Fused:
     index_dtype = torch.int32 if count <= LONGEST_IN_32_BITS else torch.int64
+    return _fused(reductions, compute_dtype, float(correction), index_dtype)
+
+
+@lru_cache(maxsize=1024)
+def _fused(reductions: str, compute_dtype: torch.dtype, correction: float, index_dtype: torch.dtype) -> Fused:
     named = named_reductions(compute_dtype, correction, index_dtype)
     texts = reductions.split("&")
     return fuse(

@@ -50,15 +50,12 @@ def select_experts(router: Router, tokens: tl.tensor, tiling: RowTiling) -> tupl
 
     # Softmax and sigmoid keep the order of the logits, which do not underflow into ties as scores do.
     ranked = logits
-    if router.bias is not None or router.keep_groups < router.groups:
-        scores = _scores(router, logits, logits, real)
-        if router.bias is not None:
-            bias = _load_rows(Matrix(router.bias, None, router.bias_stride), router, tiling)
-            scores = _nan_as_lowest(scores + bias)
-            ranked = scores
+    if router.bias is not None:
+        bias = _load_rows(Matrix(router.bias, None, router.bias_stride), router, tiling)
+        ranked = _nan_as_lowest(_scores(router, logits, logits, real) + bias)
     keys = tl.where(real, _to_key(ranked), _RETIRED)
     if router.keep_groups < router.groups:
-        keys = tl.where(_in_best_groups(router, scores, experts), keys, _RETIRED)
+        keys = tl.where(_in_best_groups(router, keys, experts), keys, _RETIRED)
 
     slots = tl.arange(0, tiling.slots)[None, None, :]
     ids = tl.zeros((1, tiling.rows, tiling.slots), tl.int32)
@@ -99,22 +96,32 @@ def _best(keys: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _in_best_groups(router: Router, scores: tl.tensor, experts: tl.tensor) -> tl.tensor:
+def _in_best_groups(router: Router, keys: tl.tensor, experts: tl.tensor) -> tl.tensor:
     """A group is worth the sum of its two best scores, as in DeepSeek-V3."""
     size: tl.constexpr = router.experts // router.groups
     group = experts // size
-    keys = _to_key(scores)
     worth = tl.full(keys.shape, _RETIRED, tl.int32)  # for each expert, that of its group
     for each in range(router.groups):
         members = tl.where(group == each, keys, _RETIRED)
         best, winner = _best(members, experts)
         total = _from_key(best)
         if size > 1:
-            total += _from_key(_row_max(tl.where(experts == winner, _RETIRED, members)))
+            second = _from_key(_row_max(tl.where(experts == winner, _RETIRED, members)))
+            total = total + second if router.bias is not None else _log_of_sum(router, total, second)
         worth = tl.where(group == each, _to_key(_nan_as_lowest(total)), worth)
     for _ in range(router.keep_groups):
         worth = tl.where(group == _best(worth, group)[1], _RETIRED, worth)
     return (worth == _RETIRED) & (experts < router.experts)
+
+
+@triton.jit
+def _log_of_sum(router: Router, larger: tl.tensor, smaller: tl.tensor) -> tl.tensor:
+    """Of two logits' scores, which may both underflow. Softmax's divisor is the same for a whole row."""
+    larger, smaller = _finite(larger), _finite(smaller)
+    if router.sigmoid:
+        larger = tl.minimum(larger, 0.0) - tl.log(1.0 + tl.exp(-tl.abs(larger)))
+        smaller = tl.minimum(smaller, 0.0) - tl.log(1.0 + tl.exp(-tl.abs(smaller)))
+    return larger + tl.log(1.0 + tl.exp(smaller - larger))
 
 
 @triton.jit

@@ -23,10 +23,15 @@ def route_on_cpu(
     logits = _nan_as_lowest(logits.float())
     finite = logits.nan_to_num()  # equal infinities then share their weight
     scores = finite.sigmoid() if score == "sigmoid" else finite.softmax(-1)
-    biased = scores if bias is None else _nan_as_lowest(scores + bias)
-    order = _descending(logits if bias is None else biased)
+    ranked = logits if bias is None else _nan_as_lowest(scores + bias)
+    order = _descending(ranked)
     if keep_groups < groups:
-        kept = _in_best_groups(biased, groups, keep_groups).gather(-1, order)
+        size = ranked.shape[-1] // groups
+        best = ranked.unflatten(-1, (groups, size)).topk(min(size, 2)).values
+        if bias is None and size > 1:  # in logarithms, since the scores may underflow
+            best = best.nan_to_num()
+            best = (F.logsigmoid(best) if score == "sigmoid" else best).logsumexp(-1, keepdim=True)
+        kept = _are_best(best.sum(-1), keep_groups).gather(-1, order // size)
         order = order.gather(-1, _descending(kept))
     ids = order[:, :k]
     if renormalize:  # from logarithms, since the scores themselves may all underflow
@@ -44,11 +49,9 @@ def route_and_number_on_cpu(out: Sequence[torch.Tensor], ids_dtype: torch.dtype,
     out[2].copy_(torch.arange(k * tokens).view(k, tokens).mT)
 
 
-def _in_best_groups(scores: torch.Tensor, groups: int, keep_groups: int) -> torch.Tensor:
-    size = scores.shape[-1] // groups
-    worth = _nan_as_lowest(scores.unflatten(-1, (groups, size)).topk(min(size, 2)).values.sum(-1))
-    kept = torch.zeros_like(worth, dtype=torch.bool).scatter_(-1, _descending(worth)[:, :keep_groups], True)
-    return kept.repeat_interleave(size, -1)
+def _are_best(worth: torch.Tensor, count: int) -> torch.Tensor:
+    best = _descending(_nan_as_lowest(worth))[:, :count]
+    return torch.zeros_like(worth, dtype=torch.bool).scatter_(-1, best, True)
 
 
 def _descending(values: torch.Tensor) -> torch.Tensor:
