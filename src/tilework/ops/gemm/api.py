@@ -46,9 +46,12 @@ def gemm(
     its result is narrowed once, to `out_dtype`. Operands broadcast against the result. With `gated`, it takes
     the two halves of the accumulator's columns as two arguments, and the result has N / 2 columns.
 
-    `a_scale` is one number or one for each row, and `b_scale` one number or one for each column. `out_dtype`
-    defaults to that of `out`, or else of `a`; for 8-bit inputs, to bfloat16, or int32 for bare int8.
-    `accumulate` adds the result to what `out` holds.
+    `a_scale` is one number or one for each row, and `b_scale` one number or one for each column. They may
+    also follow blocks: `a_scale` [..., K / g], and `b_scale` [K / g, N] or [K / g, N / h]. Then g and h are
+    powers of two, and a last block may be partial.
+
+    `out_dtype` defaults to that of `out`, or else of `a`; for 8-bit inputs, to bfloat16, or int32 for bare
+    int8. `accumulate` adds the result to what `out` holds.
     """
     return _multiply(
         _GEMM, a, b, None, epilogue, operands, gated, a_scale, b_scale, out_dtype, out, accumulate, policy
@@ -73,7 +76,8 @@ def grouped_gemm(
     """`gemm` with a `b` [G, K, N] for each group of the rows of `a` [M, K]. Group g ends at row `offsets[g]`.
 
     Rows after the last group are zero, or with `accumulate` unchanged. An offset is held within M and raised
-    to the largest before it. An operand [G, 1, N], and a `b_scale` [G, N] or [G, 1], follow the group.
+    to the largest before it. An operand [G, 1, N] follows the group, and so does a `b_scale` [G, N],
+    [G, 1] or with blocks [G, K / g, N / h].
 
     Groups of unequal N or K go in as lists of matrices, with no offsets, and come back as a list. Then `out`
     is a list, and each operand or scale is a list or is shared. Each such group is a call of its own,

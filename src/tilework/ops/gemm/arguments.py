@@ -19,6 +19,20 @@ class Operand(NamedTuple):
     gather: tl.constexpr  # as in Term
 
 
+class Blocks(NamedTuple):
+    """An Operand with one scale for each block of a factor. A depth of 0 means that there is none."""
+
+    pointer: Any = None
+    row_stride: int | None = None
+    column_stride: int | None = None
+    group_stride: int | None = None
+    offset: None = None
+    gather: tl.constexpr = None
+    depth: tl.constexpr = 0
+    columns: tl.constexpr = 1
+    covers_tile: bool = False  # each part of a tile lies within one block of columns
+
+
 class Factors(NamedTuple):
     """What a pipeline multiplies."""
 
@@ -26,6 +40,9 @@ class Factors(NamedTuple):
     b: Operand
     depth: int
     whole_steps: bool  # the depth is a multiple of the tile's, so it needs no mask
+    a_blocks: Blocks = Blocks()
+    b_blocks: Blocks = Blocks()
+    fast_sums: bool = False
 
 
 class Extent(NamedTuple):

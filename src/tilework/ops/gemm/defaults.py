@@ -28,23 +28,29 @@ def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) ->
     size = product.b.dtype.itemsize
     tile_m = tile_m or tile_height(product.rows, product.groups, product.b.dtype)
     band = 8 if product.rows > max(product.groups, 1) * tile_m else 1
-    if tile_m == 128 and _hopper_wins(product, gpu):
+    # Moving fp8 sums to fp32 takes a second accumulator, which only the large tiles have no room for.
+    fast_sums = product.is_fp8 and product.allows_fast_sums and tile_m == 128 and not product.scaled_depth
+    sums_twice = bool(product.scaled_depth) or (product.is_fp8 and not fast_sums)
+    if tile_m == 128 and not sums_twice and _hopper_wins(product, gpu):
         tile_n, stages = (128, 6) if product.depth * size <= _SHALLOW else (256, 4)
-        return GemmPolicy("hopper", "cshuffle", tile_m, tile_n, 128 // size, 8, stages, band)
+        return GemmPolicy(
+            "hopper", "cshuffle", tile_m, tile_n, 128 // size, 8, stages, band, fast_sums=fast_sums
+        )
 
     tile_n, k_bytes, warps, stages = _shape(product, tile_m)
     pipeline = "pointer"
     if size < 4 and (tile_m <= 32 or not why_not_tma(product, gpu)):
         pipeline = "swapped" if tile_m <= 32 else "tma"
-    tile_n = min(tile_n, max(32, power_of_two(product.columns * product.parts)))
-    tile_k = min(k_bytes // size, max(32, power_of_two(product.depth)))
+    tile_n = min(tile_n, 128 if sums_twice else 256, max(32, power_of_two(product.columns * product.parts)))
+    tile_k = min(k_bytes // size, max(32, power_of_two(product.scaled_depth or product.depth)))
     while stages > 2 and stages * (tile_m + tile_n) * tile_k * size > gpu.shared_bytes:
         stages -= 1
     while stages * (tile_m + tile_n) * tile_k * size > gpu.shared_bytes:
         tile_n //= 2
     # An early start saves a microsecond or two, which only a short kernel feels. It slowed long ones.
     overlap = gpu.overlaps_launches and tile_m <= 32
-    policy = GemmPolicy(pipeline, "direct", tile_m, tile_n, tile_k, warps, stages, band, overlap=overlap)
+    tiles = (tile_m, tile_n, tile_k, warps, stages, band)
+    policy = GemmPolicy(pipeline, "direct", *tiles, overlap=overlap, fast_sums=fast_sums)
     return policy if product.grouped else _spread(policy, product, gpu)
 
 

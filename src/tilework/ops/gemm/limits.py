@@ -26,8 +26,10 @@ def why_not_hopper(product: Product, gpu: Gpu) -> str | None:
     a, b = product.a.buffer, product.b
     if not gpu.is_hopper:
         return f"{gpu.name} is not a Hopper GPU"
-    if b.dtype not in (torch.bfloat16, torch.float16, torch.int8):
-        return "it multiplies only bfloat16, float16 and int8"
+    if b.dtype == torch.float32:
+        return "it does not multiply float32"
+    if product.scaled_depth:
+        return "it takes no group or block scales"
     if not is_mappable(a_in_memory_order(product)) or not is_mappable(b_in_memory_order(product)):
         return "the rows or columns of a and b are not all contiguous and on 16-byte boundaries"
     if b.dtype.itemsize == 1 and (is_column_major(a) or not is_column_major(b)):

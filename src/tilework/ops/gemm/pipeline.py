@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tilework.ops.gemm.arguments import Extent, Factors, Tile, Tiling, Window
 from tilework.ops.gemm.partitioner import b_columns, locate
+from tilework.ops.gemm.scales import block_scales
 from tilework.tile.window import addresses
 
 
@@ -16,7 +17,9 @@ def pointer_pipeline(
     accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
     for step in range(tile.first_step, tile.end_step):
         a = _load_a(factors, window, step, tiling)
-        accumulator = _dot(a, _load_b(factors, extent, tile, step, tiling), accumulator)
+        b = _load_b(factors, extent, tile, step, tiling)
+        scales = block_scales(factors, extent, tile, window, step, tiling)
+        accumulator = _dot(a, b, accumulator, factors, scales)
     return accumulator
 
 
@@ -29,7 +32,9 @@ def swapped_pipeline(
     accumulator = tl.zeros((tiling.columns, tiling.rows), tiling.accumulator)
     for step in range(tile.first_step, tile.end_step):
         b = _load_b(factors, extent, tile, step, tiling)
-        accumulator = _dot(b.T, _load_a(factors, window, step, tiling).T, accumulator)
+        a = _load_a(factors, window, step, tiling)
+        scales = block_scales(factors, extent, tile, window, step, tiling)
+        accumulator = _dot(b.T, a.T, accumulator, factors, scales.T)
     return accumulator.T
 
 
@@ -43,7 +48,8 @@ def tma_pipeline(
     for step in range(tile.first_step, tile.end_step):
         a = _load_a(factors, window, step, tiling)
         b = b_map.load([tile.group, 0, first_column, step * tiling.depth])
-        accumulator = _dot(a, b.reshape(tiling.columns, tiling.depth).T, accumulator)
+        scales = block_scales(factors, extent, tile, window, step, tiling)
+        accumulator = _dot(a, b.reshape(tiling.columns, tiling.depth).T, accumulator, factors, scales)
     return accumulator
 
 
@@ -89,8 +95,12 @@ def _load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tilin
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
-    if a.dtype.is_fp8():
+def _dot(
+    a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, factors: Factors, scales: tl.tensor
+) -> tl.tensor:
+    if factors.a_blocks.depth + factors.b_blocks.depth > 0:
+        return accumulator + tl.dot(a, b, input_precision="ieee").to(tl.float32) * scales
+    elif a.dtype.is_fp8() and not factors.fast_sums:
         # Hopper sums fp8 products in about 14 bits, so each step's sum is moved to fp32.
         return tl.dot(a, b, accumulator, max_num_imprecise_acc=a.shape[1])
     else:

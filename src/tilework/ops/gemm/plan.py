@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilework.ops.gemm.arguments import Extent, Factors, Fusion, Operand, Tiling
+from tilework.ops.gemm.arguments import Blocks, Extent, Factors, Fusion, Operand, Tiling
 from tilework.ops.gemm.epilogue import EPILOGUES, partial_epilogue
 from tilework.ops.gemm.groups import clearing_launches
 from tilework.ops.gemm.hopper.epilogue import STORES
@@ -17,7 +17,7 @@ from tilework.ops.gemm.kernel import gemm_kernel
 from tilework.ops.gemm.notes import product_notes
 from tilework.ops.gemm.pipeline import PIPELINES, merge_pipeline
 from tilework.ops.gemm.policy import GemmPolicy
-from tilework.ops.gemm.product import Product, Term
+from tilework.ops.gemm.product import BlockScale, Product, Term
 from tilework.ops.gemm.tensor_maps import b_by_halves, is_column_major, mappable_out
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
@@ -32,6 +32,7 @@ def product_launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator
     if product.rows == 0 or product.columns == 0:
         return
     policy.check_against(product, gpu)
+    policy = replace(policy, tile_k=min(policy.tile_k, product.scaled_depth or policy.tile_k))
     extent, tiling = _extent(product, policy), _tiling(product, policy)
     tiles = extent.row_tiles * ceil_div(product.columns, tiling.width)
     arguments: dict[str, Any] = {
@@ -95,7 +96,23 @@ def _factors(product: Product, policy: GemmPolicy) -> Factors:
         b=Operand(product.b, depth_stride, column_stride, group_stride if product.grouped else 0, None, None),
         depth=product.depth,
         whole_steps=product.depth % policy.tile_k == 0,
+        a_blocks=_blocks(product.a_blocks, product, policy),
+        b_blocks=_blocks(product.b_blocks, product, policy),
+        fast_sums=policy.fast_sums,
     )
+
+
+def _blocks(scale: BlockScale | None, product: Product, policy: GemmPolicy) -> Blocks:
+    if scale is None:
+        return Blocks()
+    buffer, width = scale.term.buffer, policy.tile_n // product.parts
+    group_stride, row_stride, column_stride = buffer.strides
+    if product.pairing == "halves":
+        covers_tile = scale.columns >= width and product.columns % width == 0
+    else:
+        covers_tile = scale.columns >= policy.tile_n
+    strides = (row_stride, column_stride, group_stride if buffer.shape[0] > 1 else 0)
+    return Blocks(buffer, *strides, None, scale.term.gather, scale.depth, scale.columns, covers_tile)
 
 
 def _extent(product: Product, policy: GemmPolicy) -> Extent:

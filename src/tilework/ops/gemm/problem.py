@@ -4,17 +4,37 @@ from dataclasses import dataclass
 
 import torch
 
-from tilework.ops.gemm.product import Product, Term
+from tilework.ops.gemm.product import BlockScale, Product, Term
 from tilework.pointwise import Program, device_function
 from tilework.runtime.buffer import Buffer, dtype_name
 from tilework.runtime.checks import FLOATS, INDICES, check_dtype, check_range, check_shape
 from tilework.runtime.problem import Problem, result
+from tilework.runtime.sizes import ceil_div
 
 EIGHT_BIT = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 MOST_OPERANDS = 16
+_SHORTEST_BLOCK = 32  # that a scale may cover: the depth of one 8-bit matrix instruction
 _MOST_GROUPS = 4096  # their offsets are scanned in one block
 _LONGEST_SIDE = 2**31 - 2**20  # rows and columns are numbered in 32 bits, with room for a ragged tile
 _DEEPEST_INT8 = 2**17 - 1  # so many products of -128 and -128 still fit the int32 accumulator
+
+
+def block_length(size: int, blocks: int) -> int:
+    """The least power of two with which so many blocks cover `size`."""
+    length = _SHORTEST_BLOCK
+    while 0 < length * blocks < size:
+        length *= 2
+    return length
+
+
+def _checked_length(scale: Buffer, axis: int, size: int) -> int:
+    length = block_length(size, scale.shape[axis])
+    if ceil_div(size, length) != scale.shape[axis]:
+        raise ValueError(
+            f"{scale.name} has shape {list(scale.shape)}, but {size} elements do not make that many "
+            f"blocks; a block's length must be a power of two, {_SHORTEST_BLOCK} or more."
+        )
+    return length
 
 
 @dataclass(frozen=True)
@@ -49,7 +69,7 @@ class GemmProblem(Problem):
             raise ValueError(f"b has {self.b.shape[-1]} columns; a gated product needs an even number.")
         if self.epilogue and len(Program.parse(self.epilogue).outputs) != 1:
             raise ValueError("epilogue returns several tensors; it must return one.")
-        self._scales(), self._operands()  # each refuses what does not broadcast
+        self._scales(), self._operands()  # each refuses what does not fit
 
     def _check_dtypes(self) -> None:
         check_dtype("a", self.a.dtype, FLOATS + EIGHT_BIT)
@@ -79,14 +99,38 @@ class GemmProblem(Problem):
             operands=self._operands(),
             accumulate=self.accumulate,
             grouped=self.offsets is not None,
+            a_blocks=self._a_blocks(),
+            b_blocks=self._b_blocks(),
         )
 
     def _operands(self) -> tuple[Term, ...]:
         return tuple(self._broadcast(operand, *self.results()[0].shape) for operand in self.operands)
 
     def _scales(self) -> tuple[Term, ...]:
-        sides = ((self.a_scale, self.a.shape[0], 1), (self.b_scale, 1, self.b.shape[-1]))
+        """Those that can wait for the epilogue."""
+        a_scale = None if self._a_blocks() else self.a_scale
+        b_scale = None if self._b_blocks() else self.b_scale
+        sides = ((a_scale, self.a.shape[0], 1), (b_scale, 1, self.b.shape[-1]))
         return tuple(self._broadcast(scale, *shape) for scale, *shape in sides if scale is not None)
+
+    def _a_blocks(self) -> BlockScale | None:
+        scale = self.a_scale
+        if scale is None or scale.ndim != 2 or scale.shape[1] == 1:
+            return None
+        depth = _checked_length(scale, 1, self.a.shape[1])
+        return BlockScale(self._broadcast(scale, self.a.shape[0], scale.shape[1]), depth)
+
+    def _b_blocks(self) -> BlockScale | None:
+        scale, (depth, columns) = self.b_scale, self.b.shape[-2:]
+        if scale is None or scale.ndim != self.b.ndim:
+            return None
+        by_column = scale.shape[-1] == columns
+        if scale.shape[-2] == 1 and (by_column or scale.shape[-1] == 1):
+            return None
+        if self.offsets is not None:
+            check_shape(scale.name, scale, (self.b.shape[0], "depth blocks", "column blocks"))
+        lengths = _checked_length(scale, -2, depth), 1 if by_column else _checked_length(scale, -1, columns)
+        return BlockScale(Term.of(scale) if self.offsets is None else Term(scale), *lengths)
 
     def _broadcast(self, tensor: Buffer, rows: int, columns: int) -> Term:
         """In a grouped product, a tensor of three dimensions has one row for each group."""

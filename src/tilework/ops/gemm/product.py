@@ -24,6 +24,15 @@ class Term:
 
 
 @dataclass(frozen=True)
+class BlockScale:
+    """A scale for each block of a factor. The last block along either side may be partial."""
+
+    term: Term  # of a, [1, rows, depth blocks]; of b, [groups, depth blocks, column blocks]
+    depth: int
+    columns: int = 1
+
+
+@dataclass(frozen=True)
 class Product:
     """out = function(a @ b[group] * scales + biases, *operands)
 
@@ -45,6 +54,9 @@ class Product:
     accumulate: bool = False
     grouped: bool = False  # whether a tile table, filled by an earlier launch, assigns rows to groups
     routes: Buffer | None = None
+    a_blocks: BlockScale | None = None
+    b_blocks: BlockScale | None = None
+    allows_fast_sums: bool = False  # whether a default Policy may choose them
 
     @property
     def groups(self) -> int:
@@ -65,5 +77,14 @@ class Product:
         return self.b.shape[2] // self.parts
 
     @property
+    def is_fp8(self) -> bool:
+        return self.b.dtype.is_floating_point and self.b.dtype.itemsize == 1
+
+    @property
+    def scaled_depth(self) -> int | None:
+        """How deep a sum may go before it must be scaled, if there are block scales."""
+        return min((each.depth for each in (self.a_blocks, self.b_blocks) if each), default=None)
+
+    @property
     def accumulator_dtype(self) -> torch.dtype:
-        return torch.int32 if self.b.dtype == torch.int8 else torch.float32
+        return torch.int32 if self.b.dtype == torch.int8 and not self.scaled_depth else torch.float32

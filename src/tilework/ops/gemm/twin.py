@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tilework.ops.gemm.problem import block_length
 from tilework.pointwise import Program
 
 
@@ -24,13 +25,27 @@ def _row_major(matrix: torch.Tensor) -> torch.Tensor:
     return matrix.new_empty(matrix.shape).copy_(matrix)
 
 
-def multiply_groups(a: torch.Tensor, b: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
-    """Consecutive runs of a's rows, `counts` long, each times its own b."""
-    groups = [group for group, count in enumerate(counts) if count]
-    if not groups:
-        return a.new_empty(0, b.shape[2], dtype=torch.int32 if a.dtype == torch.int8 else torch.float32)
-    runs = a.split([counts[group] for group in groups])
-    return torch.cat([multiply(run, b[group]) for run, group in zip(runs, groups, strict=True)])
+def multiply_scaled(
+    a: torch.Tensor, b: torch.Tensor, a_scale: torch.Tensor | None, b_scale: torch.Tensor | None
+) -> torch.Tensor:
+    """Scales are matrices with an element for each block of their factor."""
+    if a_scale is None and b_scale is None:
+        return multiply(a, b)
+    depth, columns = b.shape
+    if b_scale is not None and b_scale.shape[1] not in (1, columns):
+        b_scale = _spread(b_scale, 1, columns)
+    if (a_scale is not None and a_scale.shape[1] != 1) or (b_scale is not None and b_scale.shape[0] != 1):
+        a = a.float() if a_scale is None else a.float() * _spread(a_scale, 1, depth)
+        return torch.mm(a, b.float() if b_scale is None else b.float() * _spread(b_scale, 0, depth))
+    accumulator = multiply(a, b).float()
+    for scale in (a_scale, b_scale):
+        if scale is not None:
+            accumulator *= scale
+    return accumulator
+
+
+def _spread(scale: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    return scale.index_select(axis, torch.arange(size) // block_length(size, scale.shape[axis]))
 
 
 def unpair(accumulator: torch.Tensor, pairing: str) -> tuple[torch.Tensor, ...]:
@@ -52,15 +67,14 @@ def gemm_on_cpu(
     out_dtype: torch.dtype,
     accumulate: bool,
 ) -> None:
-    if a.dtype == torch.bfloat16 and (epilogue or accumulate or out_dtype != torch.bfloat16):
+    is_scaled = a_scale is not None or b_scale is not None
+    if a.dtype == torch.bfloat16 and (epilogue or accumulate or is_scaled or out_dtype != torch.bfloat16):
         a, b = a.float(), b.float()  # rounding the accumulator would show
-    if offsets is None:
-        counts, accumulator = None, multiply(a, b)
-    else:
+    counts = None
+    if offsets is not None:
         ends = offsets.clamp(0, len(a)).cummax(0).values
         counts = ends.diff(prepend=ends.new_zeros(1))
-        accumulator = multiply_groups(a[: int(ends[-1])], b, counts.tolist())
-    used = len(accumulator)
+    used = len(a) if counts is None else int(counts.sum())
 
     def by_row(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.float() if tensor.is_floating_point() else tensor
@@ -68,9 +82,20 @@ def gemm_on_cpu(
             return tensor[:, 0].expand(len(counts), -1).repeat_interleave(counts, 0)
         return tensor[:used] if tensor.ndim == 2 else tensor
 
-    for scale in (a_scale, b_scale):
-        if scale is not None:
-            accumulator = accumulator.float() * by_row(scale)
+    if a_scale is not None:
+        a_scale = torch.atleast_2d(by_row(a_scale))
+        a_scale = a_scale.expand(used, a_scale.shape[1])
+    stack = b[None] if counts is None else b
+    if b_scale is not None:
+        b_scale = b_scale.float().view(*[1] * (3 - b_scale.ndim), *b_scale.shape).expand(len(stack), -1, -1)
+    sums, first = [], 0
+    for group, count in enumerate([used] if counts is None else counts.tolist()):
+        rows = slice(first, first := first + count)
+        scales = None if a_scale is None else a_scale[rows], None if b_scale is None else b_scale[group]
+        if count or group == 0:
+            sums.append(multiply_scaled(a[rows], stack[group], *scales))
+    accumulator = sums[0] if len(sums) == 1 else torch.cat(sums)
+
     if epilogue:
         parts = unpair(accumulator.float(), "halves" if gated else "none")
         accumulator = Program.parse(epilogue)(*parts, *map(by_row, operands))

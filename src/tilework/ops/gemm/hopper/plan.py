@@ -30,7 +30,7 @@ def hopper_arguments(
     two_slots = tiling.width > tiling.slice_width and not any(shuffled)
     half_b = (1, b.rows // 2, b.columns) if b.transposed else (1, b.rows, b.columns // 2)
     # Triton has no int8 instruction of 256 columns.
-    instruction = [16, 128, 32] if dtype == torch.int8 else [16, tiling.columns, 16]
+    instruction = [16, 128, 32] if dtype == torch.int8 else [16, tiling.columns, 32 // dtype.itemsize]
     return {
         "a_map": None if gathers else TensorMap(a_in_memory_order(product), (a.rows, a.columns), a.layout),
         "b_map": TensorMap(b_in_memory_order(product), half_b, _swizzled(dtype, rank=3)),
