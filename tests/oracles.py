@@ -62,27 +62,48 @@ def smoothquant(x, smooth=None, dtype=torch.int8, rounding="nearest", group_size
     return tuple(torch.tensor(numpy.hstack(each), device=x.device).float() for each in (codes, scales))
 
 
+def dequantized(codes, scales):
+    """Along each side, there is one scale, or one an element, or one for each 128."""
+    for axis in (-2, -1):
+        if scales.shape[axis] not in (1, codes.shape[axis]):
+            scales = scales.repeat_interleave(128, axis).narrow(axis, 0, codes.shape[axis])
+    return codes.double() * scales
+
+
+_PARTS = ("", "_bias", "_scale", "_smooth")
+
+
 def swiglu(gate, up):
     return gate / (1 + torch.exp(-gate)) * up
 
 
 def moe(x, experts, weights, ids, activation=swiglu):
-    """`experts` is read only for its tensors and layout flags."""
+    """`experts` is read only for its tensors and layout flags. 8-bit inputs are rounded, as the layer's."""
     out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for expert in set(ids.flatten().tolist()) & set(range(len(experts.down))):
 
-        def project(rows, weight, bias, expert=expert):
-            return F.linear(rows, weight[expert].double(), None if bias is None else bias[expert].double())
+        def project(rows, name, expert=expert):
+            weight, bias, scale, smooth = (getattr(experts, name + part, None) for part in _PARTS)
+            weight = weight[expert].double()
+            if scale is not None:
+                smooth = smooth if smooth is None or smooth.ndim == 1 else smooth[expert]
+                if name == "down":  # activations are stored, smoothed, in x's dtype
+                    rows, smooth = (rows if smooth is None else rows * smooth).to(x.dtype), None
+                scale = scale[expert].reshape(scale.shape[1], -1)
+                group_size = 128 if scale.shape[1] > 1 else None
+                rows = dequantized(*smoothquant(rows, smooth, experts.down.dtype, group_size=group_size))
+                weight = dequantized(weight, scale)
+            return F.linear(rows, weight, None if bias is None else bias[expert].double())
 
         tokens, slots = torch.where(ids == expert)
-        hidden = project(x[tokens].double(), experts.gate_up, experts.gate_up_bias)
+        hidden = project(x[tokens].double(), "gate_up")
         if not experts.gated:
             hidden = activation(hidden)
         elif experts.interleaved:
             hidden = activation(hidden[:, 0::2], hidden[:, 1::2])
         else:
             hidden = activation(*hidden.chunk(2, -1))
-        routes = project(hidden, experts.down, experts.down_bias)
+        routes = project(hidden, "down")
         out.index_add_(0, tokens, routes * weights[tokens, slots, None].double())
     return out
 

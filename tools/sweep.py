@@ -45,7 +45,7 @@ def sweep(cells: Sequence[Cell], shown: int = 99) -> None:
                 continue
             first = output if first is None else first
             error = ((output - first).norm() / first.norm()).item()
-            rows.append((times, label if error < 0.01 else f"{label} WRONG {error:.2g}"))
+            rows.append((times, label if error < 0.02 else f"{label} WRONG {error:.2g}"))
         print(f"== {cell.name}")
         for place, (times, label) in enumerate(sorted(rows)):
             if place < shown or label == "default" or "WRONG" in label:

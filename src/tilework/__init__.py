@@ -1,5 +1,6 @@
 """Composable Mixture-of-Experts kernels on PyTorch and Triton."""
 
+from tilework.moe.calibration import Calibration
 from tilework.moe.experts import Experts
 from tilework.moe.layer import fused_moe, moe_layer
 from tilework.moe.parallel import ExpertParallel
@@ -18,6 +19,7 @@ from tilework.ops.sorting.policy import SortingPolicy
 from tilework.runtime.explain import explain
 
 __all__ = [
+    "Calibration",
     "ExpertParallel",
     "Experts",
     "GemmPolicy",

@@ -135,6 +135,7 @@ def test_single_operators(tilework, monkeypatch, path, subject):
     ("subject", "operator"),
     [
         ("gemm", "gemm"),
+        ("smoothquant", "smoothquant"),
         ("reduce", "multi_reduce"),
         ("topk", "topk_softmax"),
         ("sorting", "compat.vllm.moe_align_block_size"),
@@ -148,6 +149,20 @@ def test_a_wrong_operator_fails_its_benchmark(tilework, monkeypatch, subject, op
     )
     result = tilework("bench", subject, "--device", "cpu")
     assert result.exit_code == 1 and "wrong result" in result.stdout
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8", "fp8-block"])
+def test_the_layer_in_eight_bits(tilework, path, dtype):
+    result = tilework(*TINY, "--dtype", dtype, "--json", path)
+    assert result.exit_code == 0 and "transformers was not timed: it is timed only in bf16" in result.stdout
+    assert all(
+        cell["measurements"]["tilework"]["error"] > 0 for cell in json.loads(path.read_text())["cells"]
+    )
+
+
+def test_smoothquant(tilework):
+    result = tilework("bench", "smoothquant", "--device", "cpu")
+    assert result.exit_code == 0 and "x eager" in result.stdout
 
 
 def test_options_before_a_subcommand_are_not_ignored(refusal):

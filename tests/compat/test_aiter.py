@@ -54,3 +54,34 @@ def test_topk_softmax_names_an_unsupported_option(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         aiter.topk_softmax(*out, torch.zeros(2, 4), True, **option)
     assert all((each == 1).all() for each in out)
+
+
+def test_quantisation_truncates_int8_and_is_slot_major(device, code_dtype):
+    x, smooth = torch.randn(5, 40, device=device).half(), torch.rand(3, 40, device=device)
+    ids, rounding = (
+        torch.randint(3, (5, 2), device=device).int(),
+        "zero" if code_dtype == torch.int8 else "nearest",
+    )
+    codes, scales = torch.empty(10, 40, dtype=code_dtype, device=device), torch.empty(10, 1, device=device)
+    assert aiter.moe_smoothquant_fwd(codes, x, smooth, ids, scales) is None
+    expected = oracles.smoothquant(x.repeat(2, 1), smooth[ids.T.flatten()], code_dtype, rounding)
+    assert torch.equal(codes.float(), expected[0]) and torch.equal(scales, expected[1])
+
+    aiter.smoothquant_fwd(codes[:5], x, smooth[:1], scales[:5])
+    expected = oracles.smoothquant(x, smooth[0], code_dtype, rounding)
+    for got in (codes[:5], scales[:5]), aiter.pertoken_quant(x, x_scale=smooth[0], quant_dtype=code_dtype):
+        assert torch.equal(got[0].float(), expected[0]) and torch.equal(got[1], expected[1])
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"scale": torch.ones(2, 1)},
+        {"dtypeMax": 7},
+        {"quant_dtype": torch.uint8},
+        {"x_scale": torch.ones(2, 3)},
+    ],
+)
+def test_unsupported_quantisation_is_named(option):
+    with pytest.raises((ValueError, TypeError), match=f"^{next(iter(option))} "):
+        aiter.pertoken_quant(torch.ones(2, 3), **option)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import oracles
-from moe.layers import random_experts, random_tokens
+from moe.layers import assert_close_in_eight_bits, eight_bit, random_experts, random_tokens
 from support import assert_rows_close, dirty_memory
 from tilework.compat import vllm
 
@@ -126,3 +126,38 @@ def test_unsigned_ids_go_from_routing_to_the_sort(device):
     logits = torch.tensor([[0.0, 2, 1]], device=device)
     _, ids, _ = vllm.fused_topk(logits, logits, 2, True, torch.uint32)
     assert vllm.moe_align_block_size(ids, 4, 3)[1].tolist() == [1, 2]
+
+
+def test_scaled_int8_quant(device):
+    x = torch.randn(2, 3, 50, device=device)
+    codes, scales, zero_point = vllm.scaled_int8_quant(x)
+    expected = oracles.smoothquant(x.view(6, 50))
+    assert torch.equal(codes.float(), expected[0].view_as(x)) and torch.equal(scales, expected[1])
+    assert zero_point is None
+    for option in ({"scale": scales}, {"symmetric": False}):
+        with pytest.raises(ValueError, match=f"^{next(iter(option))} is"):
+            vllm.scaled_int8_quant(x, **option)
+
+
+@pytest.mark.parametrize("scales", ["column", "block"])
+def test_eight_bit_experts(device, code_dtype, scales):
+    experts = eight_bit(3, 160, 136, code_dtype, device, scales)
+    x, logits = random_tokens(7, experts, torch.float16)
+    routes = vllm.fused_topk(x, logits, 2, True)[:2]
+    config = {
+        "quant_dtype": code_dtype,
+        "per_act_token_quant": scales == "column",
+        "block_shape": [128, 128] if scales == "block" else None,
+        "w1_scale": experts.gate_up_scale,
+        "w2_scale": experts.down_scale,
+    }
+
+    def run(**changes):
+        quant_config = SimpleNamespace(**config | changes)
+        return vllm.fused_experts(x, experts.gate_up, experts.down, *routes, quant_config=quant_config)
+
+    assert_close_in_eight_bits(run(), oracles.moe(x, experts, *routes), code_dtype)
+    per_tensor = {"per_act_token_quant": False, "block_shape": None}
+    for changes in ({"a1_scale": x}, {"w2_zp": x}, {"block_shape": [64, 64]}, per_tensor):
+        with pytest.raises(ValueError, match=f"quant_config.{next(iter(changes))} is"):
+            run(**changes)

@@ -9,6 +9,8 @@ import torch
 import oracles
 from moe.layers import random_experts, random_tokens
 from support import assert_rows_close
+from tilework.bench.layer.cases import SHAPES, rounded
+from tilework.bench.layer.contenders import _vllm_quant_config
 from tilework.compat import vllm as ours
 
 pytestmark = pytest.mark.gpu
@@ -55,3 +57,18 @@ def test_the_sort_differs_only_in_the_order_within_an_expert(theirs, tokens, pad
     length = int(stock[2])
     keys = stock[1].repeat_interleave(32)[:length].long() << 32 | stock[0][:length]
     assert torch.equal(output[0], torch.cat([keys.sort().values.int(), stock[0][length:]]))
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "fp8-block"])
+def test_its_quant_config_gives_the_same_layer(theirs, scheme):
+    weights = rounded(SHAPES["granite"].random_weights(torch.bfloat16, torch.Generator("cuda")), scheme)
+    x = torch.randn(50, 1024, dtype=torch.bfloat16, device="cuda")
+    routes = ours.fused_topk(x, torch.randn(50, 32, device="cuda"), 4, True)[:2]
+    stock, output = (
+        each.fused_experts(
+            x.clone(), *weights[:2], *routes, quant_config=_vllm_quant_config(weights)
+        ).double()
+        for each in (theirs, ours)
+    )
+    # vLLM rounds to bf16 once more before it quantises the activations, so some codes differ.
+    assert (output - stock).norm() < (0.015 if scheme == "int8" else 0.03) * stock.norm()

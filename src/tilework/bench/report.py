@@ -51,6 +51,9 @@ class Report:
                 ratios.setdefault(peer, []).append(ratio)
         return ratios
 
+    def ratios_to_the_best(self) -> list[float]:
+        return [min(ratios.values()) for cell in self.cells if (ratios := cell.ratios())]
+
     def write_json(self, path: Path) -> None:
         document = asdict(self)
         document["cells"] = [{**asdict(cell), "ratios": cell.ratios()} for cell in self.cells]
@@ -79,10 +82,13 @@ class Report:
             if cell.floor_microseconds and (ours := cell.measurements[OURS].microseconds)
         ]
         floor = [f"{statistics.geometric_mean(shares):.0%} of the floor's speed"] if shares else []
+        by_peer = self.ratios_by_peer()
+        if len(by_peer) > 1 and all(len(ratios) == len(self.cells) for ratios in by_peer.values()):
+            by_peer["each cell's best peer"] = self.ratios_to_the_best()
         return floor + [
             f"{statistics.geometric_mean(ratios):.2f}x {peer} "
             f"(geometric mean of {len(ratios)} out of {len(self.cells)} cells)"
-            for peer, ratios in self.ratios_by_peer().items()
+            for peer, ratios in by_peer.items()
         ]
 
     def problem_lines(self) -> list[str]:

@@ -34,10 +34,11 @@ def layer(
     peers: Annotated[
         str | None, typer.Option(help="Any of vllm,vllm-tuned,transformers, or none. Default: all.")
     ] = None,
+    dtype: Annotated[str | None, typer.Option(help="bf16, int8, fp8 or fp8-block. Default: bf16.")] = None,
     json_path: JsonOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Time the bf16 MoE layer beside the peers that are installed.
+    """Time the MoE layer beside the peers that are installed.
 
     Every contender gets the same inputs, and its output is checked. Lists are separated by commas.
     """
@@ -49,18 +50,30 @@ def layer(
     from tilework.bench.layer.contenders import PEERS, build_tilework, find_peers
     from tilework.bench.layer.grid import time_shape
     from tilework.bench.report import OURS
+    from tilework.moe.quantize import SCHEMES
+    from tilework.runtime.checks import check_choice
 
-    target = resolve_device(device)
+    target, scheme = resolve_device(device), None if dtype == "bf16" else dtype
     try:
+        check_choice("--dtype", dtype or "bf16", ("bf16", *SCHEMES))
         shapes = [parse_shape(name) for name in _split(models) or DEFAULT_MODELS[target.type]]
         token_counts = [_parse_count(text) for text in _split(tokens)] or DEFAULT_TOKENS[target.type]
-        present, absent = find_peers([] if peers == "none" else _split(peers) or PEERS, target)
+        present, absent = find_peers([] if peers == "none" else _split(peers) or PEERS, target, scheme)
     except ValueError as error:
         fail(error)
 
     builders = {OURS: build_tilework, **present}
-    cells = (cell for shape in shapes for cell in time_shape(shape, token_counts, builders, target))
-    _run("The MoE layer in bfloat16", target, absent, cells, len(shapes) * len(token_counts), json_path)
+    cells = (
+        cell for shape in shapes for cell in time_shape(shape, token_counts, builders, target, scheme=scheme)
+    )
+    _run(
+        f"The MoE layer in {scheme or 'bfloat16'}",
+        target,
+        absent,
+        cells,
+        len(shapes) * len(token_counts),
+        json_path,
+    )
 
 
 @app.command()
@@ -92,6 +105,15 @@ def sorting(json_path: JsonOption = None, device: DeviceOption = None) -> None:
     target = resolve_device(device)
     present, absent = find_peers(["vllm"], target)
     _run("Sorting", target, absent, time_sorting(target, bool(present)), len(CASES), json_path)
+
+
+@app.command()
+def smoothquant(json_path: JsonOption = None, device: DeviceOption = None) -> None:
+    """Time smoothing and rounding to int8, beside PyTorch."""
+    from tilework.bench.quant import CASES, time_quantization
+
+    target = resolve_device(device)
+    _run("SmoothQuant", target, {}, time_quantization(target), len(CASES[target.type]), json_path)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """`tilework explain`: print an operator's Plan for given sizes. No memory is taken and no GPU is needed."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +15,9 @@ app = typer.Typer(help="Print what an operator would launch, and why.", no_args_
 
 Size = Annotated[int, typer.Argument(min=0)]
 GpuOption = Annotated[str, typer.Option(help="a100, l40s, h100, h200, b200, mi300x or mi355x.")]
-DtypeOption = Annotated[str, typer.Option(help="bf16, fp16 or fp32; for gemm and reduce, also int8 or fp8.")]
+DtypeOption = Annotated[
+    str, typer.Option(help="bf16, fp16 or fp32; for gemm, layer and reduce, also int8 or fp8.")
+]
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "int8": "int8", "fp8": "float8_e4m3fn"}
 
@@ -60,10 +63,14 @@ def layer(
             _blank(dtype, count, 2 * intermediate, hidden),
             _blank(dtype, count, hidden, intermediate),
         )
-        experts = tw.Experts(gate_up, down)
+        scales: dict[str, Any] = {}
+        if down.itemsize == 1:
+            scales = {"gate_up_scale": gate_up[..., 0].float(), "down_scale": down[..., 0].float()}
+        experts = tw.Experts(gate_up, down, **scales)
     except (TypeError, ValueError) as error:
         fail(error)
-    _show(gpu, tw.moe_layer, _blank(dtype, tokens, hidden), _blank("fp32", tokens, count), experts, shape.k)
+    x = _blank("bf16" if scales else dtype, tokens, hidden)
+    _show(gpu, tw.moe_layer, x, _blank("fp32", tokens, count), experts, shape.k)
 
 
 @app.command()
@@ -81,6 +88,21 @@ def sorting(tokens: Size, experts: Size, k: Size, block_size: int = 32, gpu: Gpu
 
     weights = _blank("fp32", tokens, k)
     _show(gpu, tw.moe_sorting, weights.int(), weights, experts, block_size)
+
+
+@app.command()
+def smoothquant(
+    rows: Size,
+    columns: Size,
+    group_size: int | None = None,
+    dtype: DtypeOption = "bf16",
+    gpu: GpuOption = "h100",
+) -> None:
+    """Smoothing and rounding to int8."""
+    import tilework as tw
+
+    x, smooth = _blank(dtype, rows, columns), _blank("fp32", columns)
+    _show(gpu, functools.partial(tw.smoothquant, group_size=group_size), x, smooth)
 
 
 @app.command()

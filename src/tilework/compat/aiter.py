@@ -1,12 +1,17 @@
-"""Stand-ins for `aiter.fused_moe.moe_sorting` and `aiter.topk_softmax`."""
+"""Stand-ins for AITER's sorting, top-k and quantisation. As there, int8 codes are truncated."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from tilework.compat._options import require
+from tilework.ops.quant.api import moe_smoothquant, smoothquant
+from tilework.ops.quant.problem import LARGEST_CODES
 from tilework.ops.routing.api import route_and_number, routing_arguments
 from tilework.ops.sorting import api as sorting
 from tilework.ops.sorting.policy import SortingPolicy
-from tilework.runtime.checks import check_choice, check_range, check_shape, check_type
+from tilework.runtime.checks import check_choice, check_dtype, check_range, check_shape, check_type
 
 _DISPATCH = {0: None, 1: SortingPolicy("recount", 128, 4), 2: SortingPolicy("read_scan", 128, 4)}
 
@@ -75,3 +80,69 @@ def topk_softmax(
         check_shape(name, tensor, ("tokens", "k"))
     arguments = routing_arguments(gating_output, topk_indices.shape[1], "softmax", need_renorm)
     route_and_number(*arguments, topk_indices.dtype, out=list(out.values()))
+
+
+def smoothquant_fwd(
+    out: torch.Tensor, input: torch.Tensor, x_scale: torch.Tensor, y_scale: torch.Tensor
+) -> None:
+    """Fill `out` with the codes of `input * x_scale`, and `y_scale` with a scale for each row."""
+    _check_tensors(out=out, input=input, x_scale=x_scale, y_scale=y_scale)
+    outputs = out, _viewed("y_scale", y_scale, input.shape[:-1])
+    smoothquant(input, _viewed("x_scale", x_scale, input.shape[-1:]), **_rule("out", out.dtype), out=outputs)
+
+
+def moe_smoothquant_fwd(
+    out: torch.Tensor,
+    input: torch.Tensor,
+    x_scale: torch.Tensor,
+    topk_ids: torch.Tensor,
+    y_scale: torch.Tensor,
+) -> None:
+    """Fill row `slot * tokens + token` of `out` and of `y_scale`. `x_scale` has a row for each expert."""
+    _check_tensors(out=out, input=input, x_scale=x_scale, topk_ids=topk_ids, y_scale=y_scale)
+    check_shape("input", input, ("tokens", "columns"))
+    check_shape("topk_ids", topk_ids, (input.shape[0], "k"))
+    shape = (topk_ids.shape[1], *input.shape)
+    outputs = _viewed("out", out, shape), _viewed("y_scale", y_scale, shape[:2])
+    smooth = x_scale.squeeze(1) if x_scale.ndim == 3 else x_scale
+    moe_smoothquant(input, smooth, topk_ids, **_rule("out", out.dtype), out=outputs)
+
+
+def pertoken_quant(
+    x: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    x_scale: torch.Tensor | None = None,
+    scale_dtype: torch.dtype = torch.float32,
+    quant_dtype: torch.dtype = torch.int8,
+    dtypeMax: float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the codes of `x * x_scale`, and their scales as [..., 1]."""
+    _check_tensors(x=x)
+    check_type("x_scale", x_scale, torch.Tensor, optional=True)
+    require("scale", scale, None)
+    rule = _rule("quant_dtype", quant_dtype)
+    if dtypeMax is not None:
+        require("dtypeMax", dtypeMax, LARGEST_CODES[quant_dtype])
+    smooth = None if x_scale is None else _viewed("x_scale", x_scale, x.shape[-1:])
+    codes, scales = smoothquant(x, smooth, **rule)
+    return codes, scales.unsqueeze(-1).to(scale_dtype)
+
+
+def _rule(name: str, dtype: torch.dtype) -> dict[str, Any]:
+    check_dtype(name, dtype, LARGEST_CODES)
+    return {"dtype": dtype, "rounding": "zero" if dtype == torch.int8 else "nearest"}
+
+
+def _check_tensors(**tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        check_type(name, tensor, torch.Tensor)
+
+
+def _viewed(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """AITER reads these as flat memory, so callers shape them as they like."""
+    try:
+        return tensor.view(shape)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}; it must be viewable as {list(shape)}."
+        ) from None

@@ -1,4 +1,4 @@
-"""Stand-ins for three functions of `vllm.model_executor.layers.fused_moe`."""
+"""Stand-ins for three functions of vLLM's `fused_moe` package, and for its `scaled_int8_quant`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from tilework.compat._options import require
-from tilework.moe.experts import ExpertWeights, swiglu
+from tilework.moe.experts import swiglu
 from tilework.moe.layer import run_experts
+from tilework.moe.weights import BLOCK, ExpertWeights
+from tilework.ops.quant.api import smoothquant
+from tilework.ops.quant.problem import LARGEST_CODES
 from tilework.ops.routing.api import route_and_number, routing_arguments
 from tilework.ops.sorting.api import sort_flat
 from tilework.pointwise import trace
-from tilework.runtime.checks import check_choice, check_shape, check_type
+from tilework.runtime.checks import check_choice, check_dtype, check_shape, check_type
 from tilework.runtime.rows import as_rows, as_vector
 
 
@@ -64,7 +67,7 @@ def fused_experts(
     expert_map: torch.Tensor | None = None,
     quant_config: Any = None,
 ) -> torch.Tensor:
-    """`activation` is a `MoEActivation` or its value. Of a `quant_config`, only the biases are supported."""
+    """`activation` is a `MoEActivation` or its value. A `quant_config` may hold biases, and 8-bit scales."""
     require("apply_router_weight_on_input", apply_router_weight_on_input, False)
     name = getattr(activation, "value", activation)
     check_choice("activation", name, tuple(_ACTIVATIONS))
@@ -73,16 +76,51 @@ def fused_experts(
     check_type("expert_map", expert_map, torch.Tensor, optional=True)
     if expert_map is not None and global_num_experts != -1:
         check_shape("expert_map", expert_map, (global_num_experts,))
-    biases = (None, None)
-    if quant_config is not None:
-        for option in ("quant_dtype", "weight_quant_dtype", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"):
-            require(f"quant_config.{option}", getattr(quant_config, option, None), None)
-        biases = quant_config.w1_bias, quant_config.w2_bias
+    extras = () if quant_config is None else _biases_and_scales(quant_config, w1.dtype)
 
     gated = not name.endswith("_no_mul")
     traced = trace(_ACTIVATIONS[name], (torch.float32,) * (2 if gated else 1))
-    experts = ExpertWeights(w1, w2, *biases, traced, gated, interleaved=name == "swigluoai")
+    experts = ExpertWeights(w1, w2, traced, gated, name == "swigluoai", *extras)
     return run_experts(hidden_states, experts, topk_weights, _signed(topk_ids), expert_map=expert_map)
+
+
+def scaled_int8_quant(
+    input: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    azp: torch.Tensor | None = None,
+    symmetric: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor, None]:
+    """Return the codes, a scale for each row as [rows, 1], and no zero point."""
+    require("scale", scale, None)
+    require("azp", azp, None)
+    require("symmetric", symmetric, True)
+    codes, scales = smoothquant(input)
+    return codes, scales.view(-1, 1), None
+
+
+def _biases_and_scales(config: Any, stored: torch.dtype) -> tuple[torch.Tensor | None, ...]:
+    if not hasattr(config, "quant_dtype"):
+        raise TypeError(f"quant_config is of type {type(config).__name__}; pass a FusedMoEQuantConfig.")
+    for option in (
+        "a1_scale",
+        "a2_scale",
+        "w1_zp",
+        "w2_zp",
+        "gemm1_alpha",
+        "gemm1_beta",
+        "gemm1_clamp_limit",
+    ):
+        require(f"quant_config.{option}", getattr(config, option, None), None)
+    dtype = config.quant_dtype
+    check_choice("quant_config.quant_dtype", dtype, (None, *LARGEST_CODES))
+    require("quant_config.weight_quant_dtype", getattr(config, "weight_quant_dtype", dtype), dtype)
+    if dtype is not None:
+        check_dtype("w1", stored, [dtype])
+        if config.block_shape is None:
+            require("quant_config.per_act_token_quant", config.per_act_token_quant, True)
+        else:
+            require("quant_config.block_shape", list(config.block_shape), [BLOCK, BLOCK])
+    return tuple(getattr(config, name, None) for name in ("w1_bias", "w2_bias", "w1_scale", "w2_scale"))
 
 
 def _signed(ids: torch.Tensor) -> torch.Tensor:

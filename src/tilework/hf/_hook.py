@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from transformers.integrations.moe import use_experts_implementation
 
-from tilework.moe.experts import ExpertWeights
 from tilework.moe.layer import run_experts
+from tilework.moe.weights import ExpertWeights
 from tilework.pointwise import trace
 
 # An nn.Module that `use_experts_implementation` has given layout flags and a gate.

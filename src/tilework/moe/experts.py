@@ -1,26 +1,18 @@
 """A layer's experts: their weights and their activation."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 import torch.nn.functional as F
 
-from tilework.moe.problem import check_experts
+from tilework.moe.quantize import quantized
+from tilework.moe.weights import TENSORS, ExpertWeights
 from tilework.pointwise import trace
 from tilework.runtime.checks import check_type
 
-
-class ExpertWeights(NamedTuple):
-    """Experts as the layer's operators take them."""
-
-    gate_up: torch.Tensor
-    down: torch.Tensor
-    gate_up_bias: torch.Tensor | None
-    down_bias: torch.Tensor | None
-    activation: str  # traced
-    gated: bool
-    interleaved: bool
+if TYPE_CHECKING:
+    from tilework.moe.calibration import Calibration
 
 
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -35,12 +27,21 @@ class Experts(torch.nn.Module):
 
     `activation(gate, up)` is any elementwise PyTorch function, SwiGLU by default. With `gated=False`,
     `gate_up` is [experts, intermediate, hidden] and the function takes one argument, SiLU by default.
+
+    int8 and float8_e4m3fn weights come with scales that multiply them: one for each output, one for each
+    128 x 128 block, or one for each 128 inputs of an output. A projection's input is multiplied by its
+    smoothing, [inputs] or [experts, inputs], and quantised as the layer runs. These tensors keep their
+    dtypes when the module is cast.
     """
 
     gate_up: torch.Tensor
     down: torch.Tensor
     gate_up_bias: torch.Tensor | None
     down_bias: torch.Tensor | None
+    gate_up_scale: torch.Tensor | None
+    down_scale: torch.Tensor | None
+    gate_up_smooth: torch.Tensor | None
+    down_smooth: torch.Tensor | None
 
     def __init__(
         self,
@@ -52,6 +53,10 @@ class Experts(torch.nn.Module):
         interleaved: bool = False,
         gate_up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,
+        gate_up_scale: torch.Tensor | None = None,
+        down_scale: torch.Tensor | None = None,
+        gate_up_smooth: torch.Tensor | None = None,
+        down_smooth: torch.Tensor | None = None,
     ) -> None:
         super().__init__()
         check_type("gated", gated, bool)
@@ -62,29 +67,55 @@ class Experts(torch.nn.Module):
             )
         self.activation = activation if activation is not None else swiglu if gated else F.silu
         self.gated, self.interleaved = gated, interleaved
-        tensors = {"gate_up": gate_up, "down": down, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
-        for name, tensor in tensors.items():
-            check_type(name, tensor, torch.Tensor, optional=name.endswith("bias"))
+        extras = (gate_up_bias, down_bias, gate_up_scale, down_scale, gate_up_smooth, down_smooth)
+        for name, tensor in zip(TENSORS, (gate_up, down, *extras), strict=True):
+            check_type(name, tensor, torch.Tensor, optional=name not in ("gate_up", "down"))
             if isinstance(tensor, torch.nn.Parameter):
                 self.register_parameter(name, tensor)
             else:  # wrapping it in a Parameter would cut its autograd history
                 self.register_buffer(name, tensor)
-        check_experts(gate_up, down, gate_up_bias, down_bias, gated, interleaved)
-        self.traced()  # so that a function which cannot be fused is refused here
+        self.traced().check()  # a function which cannot be fused is refused here too
 
     def traced(self) -> ExpertWeights:
         """The experts as they are now: tensors, and what the activation captures, may have changed."""
-        inputs = (torch.float32, torch.float32) if self.gated else (torch.float32,)
-        activation = trace(self.activation, inputs)
-        return ExpertWeights(
-            self.gate_up,
-            self.down,
-            self.gate_up_bias,
-            self.down_bias,
-            activation,
-            self.gated,
-            self.interleaved,
-        )
+        tensors = self._buffers | self._parameters  # far quicker than a Module's attributes
+        gate_up, down, *extras = [
+            tensors[name] if name in tensors else getattr(self, name) for name in TENSORS
+        ]
+        return ExpertWeights(gate_up, down, self._traced_activation(), self.gated, self.interleaved, *extras)
+
+    def _traced_activation(self) -> str:
+        return trace(self.activation, (torch.float32, torch.float32) if self.gated else (torch.float32,))
+
+    def quantize(
+        self,
+        scheme: str = "int8",
+        stats: "Calibration | None" = None,
+        alpha: float = 0.5,
+        *,
+        per_expert: bool = False,
+    ) -> "Experts":
+        """New experts in "int8", "fp8" or "fp8-block". Without `stats`, the weights are only rounded.
+
+        With them, a share `alpha` of each input channel's range moves into the weights first. All experts
+        smooth a token alike, so that it is quantised once, unless `per_expert`.
+        """
+        tensors = quantized(self.traced(), scheme, stats, alpha, per_expert)._asdict()
+        return Experts(**tensors | {"activation": self.activation})
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        if self.down_scale is None:
+            return super()._apply(fn, recurse)
+        exact = [getattr(self, name) for name in TENSORS if not name.endswith("bias")]
+
+        def keeping_dtype(tensor: torch.Tensor) -> Any:
+            if any(tensor is each for each in exact):
+                trial = fn(tensor.new_empty(0, 0, 0))
+                if trial.dtype != tensor.dtype:
+                    return tensor.to(trial.device)
+            return fn(tensor)
+
+        return super()._apply(keeping_dtype, recurse)
 
     def extra_repr(self) -> str:
         experts, hidden, intermediate = self.down.shape

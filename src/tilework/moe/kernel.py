@@ -1,15 +1,20 @@
-"""The kernels that only the layer needs: routing fused with the sort, and the sum over a token's routes."""
+"""The device code that only the layer needs: routing fused with the sort, and the sum of a token's routes."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from tilework.ops.quant.partitioner import Rows
 from tilework.ops.routing.kernel import route_block
 from tilework.ops.routing.pipeline import Router, RowTiling
 from tilework.ops.sorting.epilogue import CompactLayout, Ranked, write_compact
 from tilework.ops.sorting.kernel import store_histogram
 from tilework.ops.sorting.pipeline import Chunks, Routes, keep_valid
+from tilework.runtime.buffer import Buffer
 from tilework.tile.order import await_previous_kernel
 from tilework.tile.scan import one_to_a_lane, rank_among_equals
+from tilework.tile.table import TileTable, read_tile
 from tilework.tile.window import Matrix, addresses
 
 
@@ -37,6 +42,23 @@ def route_and_sort_kernel(
     else:
         chunk = Ranked(numbers, experts, rank_among_equals(tl.where(valid, experts, -1)), exists, valid)
         write_compact(layout, routes, chunk, counts)
+
+
+class SortedTiles(NamedTuple):
+    table: TileTable
+    routes: Buffer
+    capacity: int
+    k: tl.constexpr
+
+
+@triton.jit
+def rows_of_tiles(numbers: tl.tensor, exists: tl.tensor, lookup: SortedTiles) -> Rows:
+    """For the quantisation kernel: the sorted routes, found through the table that says whose each is."""
+    tile = numbers // lookup.table.height
+    expert, first, end = read_tile(lookup.table, tl.minimum(tile, lookup.capacity - 1))
+    row = first + numbers % lookup.table.height
+    live = exists & (tile < tl.load(lookup.table.used)) & (row < end)
+    return Rows(tl.load(lookup.routes + row, live, other=0) // lookup.k, expert, live, 0, row, live)
 
 
 @triton.jit

@@ -4,16 +4,18 @@ from typing import Any
 
 import torch
 
-from tilework.moe.experts import Experts, ExpertWeights
+from tilework.moe.experts import Experts
 from tilework.moe.plan import layer_launches
 from tilework.moe.policy import MoePolicy, choose_moe_policy
 from tilework.moe.problem import GivenRoutesProblem, LogitsProblem
 from tilework.moe.twin import fused_moe_on_cpu, moe_layer_on_cpu
+from tilework.moe.weights import ExpertWeights, unstacked
 from tilework.ops.routing.api import routing_arguments
 from tilework.runtime.checks import check_shape, check_type
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, as_vector, call_on_rows
 
+_NO_SHARED = unstacked(None)
 _FUSED_MOE = Operator(
     "fused_moe", GivenRoutesProblem, MoePolicy, choose_moe_policy, layer_launches, fused_moe_on_cpu
 )
@@ -97,9 +99,5 @@ def _layer_arguments(
 ) -> tuple[Any, ...]:
     """A LayerProblem's fields."""
     check_type("shared", shared, Experts, optional=True)
-    shared_fields: tuple[Any, ...] = ([], [], [], [], "", False, False)
-    if shared is not None and len(shared.down):
-        traced = shared.traced()
-        stacks = [[] if tensor is None else list(tensor.split(1)) for tensor in traced[:4]]
-        shared_fields = (*stacks, *traced[4:])
+    shared_fields = _NO_SHARED if shared is None or not len(shared.down) else unstacked(shared.traced())
     return as_rows("x", x), *experts, *shared_fields, as_vector("expert_mask", expert_mask)

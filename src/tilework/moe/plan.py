@@ -1,24 +1,29 @@
 """The layer's launches: route and sort, two products, and a sum over each token's routes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from tilework.moe.kernel import combine_kernel, route_and_sort_kernel
+from tilework.moe.kernel import SortedTiles, combine_kernel, route_and_sort_kernel, rows_of_tiles
 from tilework.moe.policy import MoePolicy
 from tilework.moe.problem import LayerProblem, LogitsProblem
 from tilework.moe.products import (
-    down_product,
-    gate_up_product,
+    Step,
+    down_step,
+    gate_up_step,
     shared_outputs,
-    shared_products,
+    shared_steps,
     weighted_routes,
 )
 from tilework.ops.gemm.defaults import choose_gemm_policy
 from tilework.ops.gemm.plan import product_launches
+from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.quant.plan import quant_launches
+from tilework.ops.quant.policy import QuantPolicy, choose_quant_policy
 from tilework.ops.routing.plan import routing_arguments, routing_launches, routing_notes
 from tilework.ops.sorting.epilogue import CompactLayout, write_compact
 from tilework.ops.sorting.plan import compact_layout, counting_launches, placing_launches, sorting_arguments
 from tilework.runtime.gpu import Gpu
-from tilework.runtime.launch import Launch
+from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div
 from tilework.tile.window import matrix
 
@@ -27,12 +32,30 @@ def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterat
     layout = compact_layout(problem.sort, problem.experts, policy.gate_up.tile_m)
     yield from _route_and_sort(problem, policy, gpu, layout)
     if problem.experts:
-        yield from product_launches(gate_up_product(problem), policy.gate_up, gpu)
-        yield from product_launches(down_product(problem, policy.scatter), policy.down, gpu)
-    for products in shared_products(problem):
-        for product, chosen in zip(products, (policy.shared_gate_up, policy.shared_down), strict=True):
-            yield from product_launches(product, chosen or choose_gemm_policy(product, gpu), gpu)
+        k, capacity = max(problem.sort.ids.shape[1], 1), Varying(layout.tiles.entries.shape[0])
+        by_expert = problem.routed.first.smooths_by_expert
+        tiles = SortedTiles(layout.tiles, layout.numbers, capacity, k) if by_expert else None
+        yield from _launches(gate_up_step(problem), policy.quantize_tokens, policy.gate_up, gpu, tiles)
+        yield from _launches(
+            down_step(problem, policy.scatter), policy.quantize_activations, policy.down, gpu
+        )
+    for gate_up, down in shared_steps(problem):
+        yield from _launches(gate_up, None, policy.shared_gate_up, gpu)
+        yield from _launches(down, None, policy.shared_down, gpu)
     yield _combine(problem, policy, gpu, layout)
+
+
+def _launches(
+    step: Step, quant: QuantPolicy | None, gemm: GemmPolicy | None, gpu: Gpu, tiles: SortedTiles | None = None
+) -> Iterator[Launch]:
+    if work := step.quantization:
+        quant = quant or choose_quant_policy(work, gpu)
+        if tiles is None:
+            yield from quant_launches(work, quant, gpu)
+        else:
+            work = replace(work, rows=tiles.capacity * tiles.table.height)
+            yield from quant_launches(work, quant, gpu, rows_of_tiles, tiles)
+    yield from product_launches(step.product, gemm or choose_gemm_policy(step.product, gpu), gpu)
 
 
 def _route_and_sort(

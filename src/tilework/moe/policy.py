@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from tilework.moe.problem import LayerProblem, LogitsProblem
-from tilework.moe.products import down_product, gate_up_product, shared_products
+from tilework.moe.products import down_step, gate_up_step, shared_steps
 from tilework.ops.gemm.defaults import choose_gemm_policy, tile_height
 from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.quant.policy import QuantPolicy, choose_quant_policy
 from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
 from tilework.ops.routing.problem import RoutingProblem
 from tilework.ops.sorting.policy import SortingPolicy, choose_sorting_policy, policy_for_counted_chunks
@@ -30,6 +31,8 @@ class MoePolicy(Policy):
     scatter: bool = True  # the second product scatters its rows; otherwise the final sum gathers them
     shared_gate_up: GemmPolicy | None = None  # None leaves the choice to the GEMM
     shared_down: GemmPolicy | None = None
+    quantize_tokens: QuantPolicy | None = None  # for 8-bit experts
+    quantize_activations: QuantPolicy | None = None
 
     def check(self) -> None:
         check_type("routing", self.routing, RoutingPolicy, optional=True)
@@ -39,6 +42,8 @@ class MoePolicy(Policy):
         check_type("scatter", self.scatter, bool)
         check_type("shared_gate_up", self.shared_gate_up, GemmPolicy, optional=True)
         check_type("shared_down", self.shared_down, GemmPolicy, optional=True)
+        check_type("quantize_tokens", self.quantize_tokens, QuantPolicy, optional=True)
+        check_type("quantize_activations", self.quantize_activations, QuantPolicy, optional=True)
         if self.gate_up.tile_m != self.down.tile_m:
             raise ValueError(
                 f"tile_m is {self.gate_up.tile_m} in gate_up and {self.down.tile_m} in down; "
@@ -57,15 +62,15 @@ def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
         else:
             routing = choose_routing_policy(problem.routing, gpu)
     among = sort.experts if sort.renumber is None else sort.renumber.numel
-    tile_m = tile_height(sort.routes, among, problem.x.dtype, most=problem.tokens)
-    down = choose_gemm_policy(down_product(problem, scatter=False), gpu, tile_m)
+    tile_m = tile_height(sort.routes, among, problem.down.dtype, most=problem.tokens)
+    steps = gate_up_step(problem), down_step(problem, scatter=False)
+    gate_up, down = (choose_gemm_policy(step.product, gpu, tile_m) for step in steps)
+    scatter = down.pipeline != "hopper"  # which stores by the copy engine, and that cannot scatter
+    shared = [choose_gemm_policy(step.product, gpu) for pair in shared_steps(problem)[:1] for step in pair]
+    shared_gate_up, shared_down = shared or (None, None)
+    tokens, activations = (work and choose_quant_policy(work, gpu) for work, _ in steps)
     return MoePolicy(
-        routing,
-        sorting,
-        choose_gemm_policy(gate_up_product(problem), gpu, tile_m),
-        down,
-        down.pipeline != "hopper",  # which stores by the copy engine, and that cannot scatter
-        *(choose_gemm_policy(product, gpu) for pair in shared_products(problem)[:1] for product in pair),
+        routing, sorting, gate_up, down, scatter, shared_gate_up, shared_down, tokens, activations
     )
 
 

@@ -1,11 +1,11 @@
 """What the layer computes."""
 
 from dataclasses import dataclass
-from itertools import zip_longest
-from typing import NamedTuple
+from operator import attrgetter
 
 import torch
 
+from tilework.moe.weights import ExpertWeights, each_expert
 from tilework.ops.routing.problem import MOST_EXPERTS, RoutingProblem
 from tilework.ops.sorting.problem import Sort
 from tilework.pointwise import Program
@@ -13,53 +13,7 @@ from tilework.runtime.buffer import Buffer
 from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_shape
 from tilework.runtime.problem import Problem, result
 
-Described = Buffer | torch.Tensor
-
-
-def check_experts(
-    gate_up: Described,
-    down: Described,
-    gate_up_bias: Described | None,
-    down_bias: Described | None,
-    gated: bool,
-    interleaved: bool,
-) -> None:
-    check_shape("down", down, ("experts", "hidden", "intermediate"))
-    experts, hidden, intermediate = down.shape
-    check_range("The number of experts in down", experts, 0, MOST_EXPERTS)
-    projected = intermediate * (2 if gated else 1)
-    check_shape("gate_up", gate_up, (experts, projected, hidden))
-    check_dtype("gate_up", gate_up.dtype, FLOATS)
-    check_dtype("down", down.dtype, [gate_up.dtype])
-    for name, bias, width in (("gate_up_bias", gate_up_bias, projected), ("down_bias", down_bias, hidden)):
-        if bias is not None:
-            check_shape(name, bias, (experts, width))
-            check_dtype(name, bias.dtype, FLOATS)
-    if interleaved and not gated:
-        raise ValueError(
-            "interleaved is True, but ungated experts have no gate to interleave; leave it False."
-        )
-
-
-class Projections(NamedTuple):
-    """Experts as Buffers."""
-
-    gate_up: Buffer
-    down: Buffer
-    gate_up_bias: Buffer | None
-    down_bias: Buffer | None
-    activation: str
-    gated: bool
-    interleaved: bool
-
-    def check(self, x: Buffer, owner: str) -> None:
-        check_experts(
-            self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.gated, self.interleaved
-        )
-        check_shape(f"x{owner}", x, ("tokens", self.down.shape[1]))
-        check_dtype(f"x{owner}", x.dtype, [self.down.dtype])
-        if len(Program.parse(self.activation).outputs) != 1:
-            raise ValueError(f"activation{owner} returns several tensors; it must return one.")
+SHARED_FIELDS = tuple(f"shared_{name}" for name in ExpertWeights._fields)
 
 
 @dataclass(frozen=True)
@@ -69,44 +23,52 @@ class LayerProblem(Problem):
     x: Buffer  # [tokens, hidden]
     gate_up: Buffer
     down: Buffer
-    gate_up_bias: Buffer | None
-    down_bias: Buffer | None
     activation: str
     gated: bool
     interleaved: bool
+    gate_up_bias: Buffer | None
+    down_bias: Buffer | None
+    gate_up_scale: Buffer | None
+    down_scale: Buffer | None
+    gate_up_smooth: Buffer | None
+    down_smooth: Buffer | None
     # A stack of one for each shared expert, since each is a dense product of its own.
     shared_gate_up: tuple[Buffer, ...]
     shared_down: tuple[Buffer, ...]
-    shared_gate_up_bias: tuple[Buffer, ...]
-    shared_down_bias: tuple[Buffer, ...]
     shared_activation: str
     shared_gated: bool
     shared_interleaved: bool
+    shared_gate_up_bias: tuple[Buffer, ...]
+    shared_down_bias: tuple[Buffer, ...]
+    shared_gate_up_scale: tuple[Buffer, ...]
+    shared_down_scale: tuple[Buffer, ...]
+    shared_gate_up_smooth: tuple[Buffer, ...]
+    shared_down_smooth: tuple[Buffer, ...]
     expert_mask: Buffer | None
 
     def __post_init__(self) -> None:
-        self.routed.check(self.x, "")
+        self._check_experts(self.routed, "")
         for expert in self.shared:
-            expert.check(self.x, ", for shared,")
+            self._check_experts(expert, ", for shared,")
         if self.expert_mask is not None:
             check_shape("expert_mask", self.expert_mask, ("experts",))
             check_range("The number of experts in expert_mask", self.all_experts, self.experts, MOST_EXPERTS)
         self.check_routes()
 
-    @property
-    def routed(self) -> Projections:
-        tensors = (self.gate_up, self.down, self.gate_up_bias, self.down_bias)
-        return Projections(*tensors, self.activation, self.gated, self.interleaved)
+    def _check_experts(self, experts: ExpertWeights, owner: str) -> None:
+        experts.check()
+        check_shape(f"x{owner}", self.x, ("tokens", experts.down.shape[1]))
+        check_dtype(f"x{owner}", self.x.dtype, FLOATS if experts.is_quantized else [experts.down.dtype])
+        if len(Program.parse(experts.activation).outputs) != 1:
+            raise ValueError(f"activation{owner} returns several tensors; it must return one.")
 
     @property
-    def shared(self) -> list[Projections]:
-        stacks = zip_longest(
-            self.shared_gate_up, self.shared_down, self.shared_gate_up_bias, self.shared_down_bias
-        )
-        return [
-            Projections(*tensors, self.shared_activation, self.shared_gated, self.shared_interleaved)
-            for tensors in stacks
-        ]
+    def routed(self) -> ExpertWeights:
+        return ExpertWeights._make(attrgetter(*ExpertWeights._fields)(self))
+
+    @property
+    def shared(self) -> list[ExpertWeights]:
+        return each_expert(attrgetter(*SHARED_FIELDS)(self))
 
     def check_routes(self) -> None:
         raise NotImplementedError

@@ -1,15 +1,15 @@
 """The layer in PyTorch."""
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
 from operator import itemgetter
 from typing import Any
 
 import torch
 
-from tilework.moe.experts import ExpertWeights
-from tilework.moe.products import pairing_of
-from tilework.ops.gemm.twin import multiply, unpair
+from tilework.moe.problem import SHARED_FIELDS
+from tilework.moe.weights import ExpertWeights, Projection, each_expert
+from tilework.ops.gemm.twin import multiply, multiply_scaled, unpair
+from tilework.ops.quant.twin import quantize
 from tilework.ops.routing.twin import route_on_cpu
 from tilework.ops.sorting.twin import local_numbers, renumbered, sort_on_cpu
 from tilework.pointwise import Program
@@ -17,7 +17,7 @@ from tilework.pointwise import Program
 _BATCH_ROWS = 128  # so that intermediates stay in cache, and the allocator reuses their memory
 _ROUTING_KEYWORDS = ("score", "renormalize", "bias", "groups", "keep_groups", "scale")
 _routed_fields = itemgetter(*ExpertWeights._fields)
-_shared_fields = itemgetter(*(f"shared_{name}" for name in ExpertWeights._fields))
+_shared_fields = itemgetter(*SHARED_FIELDS)
 
 
 def fused_moe_on_cpu(
@@ -33,10 +33,8 @@ def fused_moe_on_cpu(
     routed = ExpertWeights._make(_routed_fields(fields))
     total = _sum_routes(x, routed, weights, ids if numbers is None else renumbered(ids, numbers))
 
-    shared = _shared_fields(fields)
-    for tensors in zip_longest(*shared[:4]):
-        always = x.new_ones(len(x), 1), ids.new_zeros(len(x), 1)
-        total += _sum_routes(x, ExpertWeights._make([*tensors, *shared[4:]]), *always)
+    for shared in each_expert(_shared_fields(fields)):
+        total += _sum_routes(x, shared, x.new_ones(len(x), 1), ids.new_zeros(len(x), 1))
     out[0].copy_(total)
 
 
@@ -83,15 +81,34 @@ def _run_experts(
     rows: torch.Tensor, experts: ExpertWeights, chosen: list[int], lengths: list[int]
 ) -> torch.Tensor:
     """Consecutive runs of rows, `lengths` long, each through its chosen expert."""
+    expert_of_row = torch.tensor(chosen)
+    if len(chosen) < rows.shape[0]:
+        expert_of_row = expert_of_row.repeat_interleave(torch.tensor(lengths))
 
-    def project(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        runs, b = zip(chosen, rows.split_with_sizes(lengths), strict=True), weight.mT
-        projected = torch.cat([multiply(run, b[expert]) for expert, run in runs]).float()
-        if bias is not None:
-            projected += bias[chosen].repeat_interleave(torch.tensor(lengths), 0)
-        return projected
+    def by_row(table: torch.Tensor) -> torch.Tensor:
+        return table if table.ndim == 1 else table.index_select(0, expert_of_row)
 
-    projected = project(rows, experts.gate_up, experts.gate_up_bias)
-    parts = unpair(projected, pairing_of(experts.gated, experts.interleaved))
-    activations = Program.parse(experts.activation)(*parts).to(rows.dtype)
-    return project(activations, experts.down, experts.down_bias)
+    def multiply_runs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        runs = zip(chosen, a.split_with_sizes(lengths), strict=True)
+        return torch.cat([multiply(run, b[expert]) for expert, run in runs])
+
+    def project(inputs: torch.Tensor, projection: Projection) -> torch.Tensor:
+        weight, bias, scale, _ = projection
+        if scale is None:
+            projected = multiply_runs(inputs, weight.mT).float()
+        else:
+            codes, scales = quantize(inputs.float(), weight.dtype, projection.group_size)
+            if scale.numel() == weight.shape[0] * weight.shape[1] and projection.group_size is None:
+                projected = (multiply_runs(codes, weight.mT) * scales).mul_(by_row(scale.flatten(1)))
+            else:
+                runs = zip(chosen, codes.split(lengths), scales.split(lengths), strict=True)
+                projected = torch.cat(
+                    [multiply_scaled(a, weight[e].mT, own, scale[e].mT.float()) for e, a, own in runs]
+                )
+        return projected if bias is None else projected.add_(by_row(bias))
+
+    inputs = rows if experts.gate_up_smooth is None else rows.float() * by_row(experts.gate_up_smooth)
+    activations = Program.parse(experts.activation)(*unpair(project(inputs, experts.first), experts.pairing))
+    if experts.down_smooth is not None:
+        activations = activations.float() * by_row(experts.down_smooth)
+    return project(activations.to(rows.dtype), experts.second)

@@ -6,10 +6,18 @@ from typing import NamedTuple
 
 import torch
 
+import tilework as tw
+
 
 class Weights(NamedTuple):
     gate_up: torch.Tensor  # [E, 2I, H], gate rows first
     down: torch.Tensor  # [E, H, I]
+    gate_up_scale: torch.Tensor | None = None  # for 8-bit weights: [E, 2I, 1], or one for each block
+    down_scale: torch.Tensor | None = None
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.down_scale is not None and self.down_scale.shape[1] != self.down.shape[1]
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,13 @@ class Shape:
         return Weights(
             projection(2 * self.intermediate, self.hidden), projection(self.hidden, self.intermediate)
         )
+
+
+def rounded(weights: Weights, scheme: str) -> Weights:
+    """Every contender gets these same codes, and the reference works from them too."""
+    experts = tw.Experts(weights.gate_up, weights.down).quantize(scheme)
+    scales = (experts.gate_up_scale, experts.down_scale)
+    return Weights(experts.gate_up, experts.down, *(torch.atleast_3d(scale) for scale in scales))
 
 
 SHAPES = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from tilework.bench.ceilings import ceilings_of
-from tilework.bench.layer.cases import Shape, Weights
+from tilework.bench.layer.cases import Shape, Weights, rounded
 from tilework.bench.layer.contenders import Builder
 from tilework.bench.layer.reference import check_against_float64
 from tilework.bench.machine import free_bytes
@@ -25,21 +25,25 @@ def time_shape(
     device: torch.device,
     *,
     dtype: torch.dtype = torch.bfloat16,
+    scheme: str | None = None,
     graph: bool = True,
 ) -> Iterator[Cell]:
-    """Yield one cell for each token count. The weights are made once."""
+    """Yield one cell for each token count. The weights are made once, and quantised by any `scheme`."""
     graph = graph and device.type == "cuda"
     generator = torch.Generator(device).manual_seed(0)
     # Successive calls read different copies, so that none finds its weights in L2.
     copy_count = _copies_that_fit(shape, max(token_counts), dtype, device, most=4 if graph else 1)
     copies = [shape.random_weights(dtype, generator) for _ in range(copy_count)]
+    if scheme is not None:
+        copies = [rounded(copies.pop(), scheme) for _ in range(copy_count)]
+    stored = copies[0].down.dtype
     contenders = {name: _cycling(build, shape, copies) for name, build in builders.items()}
 
     for tokens in token_counts:
         x = torch.randn(tokens, shape.hidden, dtype=dtype, device=device, generator=generator)
         logits = [
             torch.randn(tokens, shape.experts, dtype=torch.float32, device=device, generator=generator)
-            for _ in range(_calls_in_pass(shape, tokens, dtype, device) if graph else 2)
+            for _ in range(_calls_in_pass(shape, tokens, stored, device) if graph else 2)
         ]
         inputs = [(call % copy_count, x, call_logits) for call, call_logits in enumerate(logits)]
         check = check_against_float64(x, logits[-1], copies[inputs[-1][0]], shape.k)
@@ -47,8 +51,8 @@ def time_shape(
         yield Cell(
             case={"model": shape.name, "tokens": tokens},
             measurements=measure(contenders, inputs, check=check, device=device, graph=graph),
-            floor_microseconds=_floor(shape, tokens, touched, dtype, device) if graph else None,
-            bound_bytes=shape.bound_bytes(tokens, dtype),
+            floor_microseconds=_floor(shape, tokens, touched, stored, device) if graph else None,
+            bound_bytes=None if scheme else shape.bound_bytes(tokens, dtype),
         )
 
 
@@ -82,6 +86,6 @@ def _calls_in_pass(shape: Shape, tokens: int, dtype: torch.dtype, gpu: torch.dev
 
 
 def _floor(shape: Shape, tokens: int, touched_experts: float, dtype: torch.dtype, gpu: torch.device) -> float:
-    """The longer of reading the touched experts and doing the arithmetic, in microseconds."""
+    """The longer of reading the touched experts and doing the arithmetic, which eight bits halve."""
     bytes_read = round(touched_experts * shape.expert_parameters * dtype.itemsize)
-    return ceilings_of(gpu).floor_microseconds(bytes_read, shape.flops(tokens))
+    return ceilings_of(gpu).floor_microseconds(bytes_read, shape.flops(tokens) * dtype.itemsize // 2)

@@ -7,8 +7,9 @@ from tilework.bench.layer.cases import Weights
 from tilework.bench.timing import Check, relative_error
 
 _CHECKED_TOKENS = 256
-# Right layers stay under 0.007 in bf16, which rounds between the two projections.
-_TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 1e-4}
+# Right layers stay under 0.007 in bf16, which rounds between the two projections. In eight bits the
+# reference does not round its inputs, and right layers differ from it by up to 0.03 in int8 and 0.06 in fp8.
+_TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 1e-4, torch.int8: 0.05, torch.float8_e4m3fn: 0.08}
 
 
 def plain_routing(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -23,10 +24,24 @@ def plain_layer(x: torch.Tensor, logits: torch.Tensor, weights: Weights, k: int)
     output = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         tokens, slots = torch.where(ids == expert)
-        gate, up = F.linear(x[tokens], weights.gate_up[expert].to(x.dtype)).chunk(2, -1)
-        routes = F.linear(F.silu(gate) * up, weights.down[expert].to(x.dtype))
+        gate, up = F.linear(
+            x[tokens], _weight(weights.gate_up, weights.gate_up_scale, expert, x.dtype)
+        ).chunk(2, -1)
+        routes = F.linear(F.silu(gate) * up, _weight(weights.down, weights.down_scale, expert, x.dtype))
         output.index_add_(0, tokens, routes * shares[tokens, slots, None])
     return output
+
+
+def _weight(
+    stack: torch.Tensor, scales: torch.Tensor | None, expert: int, dtype: torch.dtype
+) -> torch.Tensor:
+    weight = stack[expert].to(dtype)
+    if scales is None:
+        return weight
+    scale = scales[expert]
+    if len(scale) != len(weight):
+        scale = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(weight), : weight.shape[1]]
+    return weight * scale.to(dtype)
 
 
 def check_against_float64(x: torch.Tensor, logits: torch.Tensor, weights: Weights, k: int) -> Check:
@@ -34,4 +49,4 @@ def check_against_float64(x: torch.Tensor, logits: torch.Tensor, weights: Weight
     rows = torch.linspace(0, len(x) - 1, min(len(x), _CHECKED_TOKENS), dtype=torch.float64)
     rows = rows.round().long().to(x.device)
     expected = plain_layer(x[rows].double(), logits[rows].double(), weights, k)
-    return Check(lambda output: relative_error(output[rows], expected), _TOLERANCES[x.dtype])
+    return Check(lambda output: relative_error(output[rows], expected), _TOLERANCES[weights.down.dtype])

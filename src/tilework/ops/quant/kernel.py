@@ -19,7 +19,7 @@ def quantize_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_previous_kernel(OVERLAP)
-    spans = tl.program_id(0) * tiling.spans + tl.arange(0, tiling.spans)[None, :, None]
+    spans = tl.program_id(0) * tiling.spans + tl.arange(0, tiling.spans)[:, None]
     rows = FIND_ROWS(spans // source.groups, spans < source.spans, lookup)
     group = spans % source.groups
     scale = PIPELINE(source, target, rows, group, tiling)

@@ -1,4 +1,4 @@
-"""How a block reads its spans. A tile is [stretches, spans, columns], so a warp can keep to one span."""
+"""How a block reads its spans: once, or twice if they are too long for its registers."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,6 @@ class Source(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    stretches: tl.constexpr
     spans: tl.constexpr
     columns: tl.constexpr
 
@@ -40,7 +39,7 @@ def one_pass(source: Source, target: Target, rows: Rows, group: tl.tensor, tilin
 def two_pass(source: Source, target: Target, rows: Rows, group: tl.tensor, tiling: Tiling) -> tl.tensor:
     """The second pass goes backwards, to start with what is still in cache."""
     chunks: tl.constexpr = (source.span + tiling.columns - 1) // tiling.columns
-    largest = tl.zeros((1, tiling.spans, tiling.columns), tl.int32)
+    largest = tl.zeros((tiling.spans, tiling.columns), tl.int32)
     for chunk in range(chunks):
         columns, live = _columns(source, group, chunk * tiling.columns, tiling)
         largest = tl.maximum(largest, _magnitudes(_load(source, rows, columns, live)))
@@ -53,8 +52,7 @@ def two_pass(source: Source, target: Target, rows: Rows, group: tl.tensor, tilin
 
 @triton.jit
 def _columns(source: Source, group: tl.tensor, first: tl.tensor, tiling: Tiling) -> tuple[tl.tensor, ...]:
-    stretches = tl.arange(0, tiling.stretches)[:, None, None] * tiling.columns
-    in_span = first + stretches + tl.arange(0, tiling.columns)[None, None, :]
+    in_span = first + tl.arange(0, tiling.columns)[None, :]
     columns = in_span if source.groups == 1 else group * source.span + in_span
     return columns, (in_span < source.span) & (columns < source.columns)
 
@@ -77,7 +75,7 @@ def _magnitudes(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _peak(magnitudes: tl.tensor) -> tl.tensor:
-    return tl.max(tl.max(magnitudes, 0, keep_dims=True), 2, keep_dims=True).to(tl.float32, bitcast=True)
+    return tl.max(magnitudes, 1, keep_dims=True).to(tl.float32, bitcast=True)
 
 
 PIPELINES = {"warp_per_row": one_pass, "block_per_row": one_pass, "two_pass": two_pass}

@@ -26,7 +26,7 @@ _REASONS = {
 def quant_launches(
     work: Quantization, policy: QuantPolicy, gpu: Gpu, find_rows: Any = own_rows, lookup: Any = None
 ) -> Iterator[Launch]:
-    tiling = _tiling(work, policy, gpu)
+    tiling, warps = _block(work, policy, gpu)
     source = Source(
         x=matrix(work.x),
         smooth=_smooth(work.smooth, per_expert=lookup is not None),
@@ -52,10 +52,10 @@ def quant_launches(
     }
     notes = {
         "pipeline": f"{policy.pipeline}: {_REASONS[policy.pipeline]}",
-        "tile": f"{policy.rows} rows x {tiling.stretches * tiling.columns} columns",
+        "tile": f"{tiling.spans} rows x {tiling.columns} columns",
     }
-    blocks = ceil_div(work.spans, policy.rows)
-    yield Launch(work.name, quantize_kernel, blocks, arguments, policy.warps, overlap=overlap, notes=notes)
+    blocks = ceil_div(work.spans, tiling.spans)
+    yield Launch(work.name, quantize_kernel, blocks, arguments, warps, overlap=overlap, notes=notes)
 
 
 def _smooth(smooth: Buffer | None, per_expert: bool) -> Matrix:
@@ -64,16 +64,16 @@ def _smooth(smooth: Buffer | None, per_expert: bool) -> Matrix:
     return Matrix(smooth, smooth.strides[0] if per_expert else None, smooth.strides[1])
 
 
-def _tiling(work: Quantization, policy: QuantPolicy, gpu: Gpu) -> Tiling:
+def _block(work: Quantization, policy: QuantPolicy, gpu: Gpu) -> tuple[Tiling, int]:
+    """Its tile and its warps."""
     width = policy.chunk if policy.pipeline == "two_pass" else power_of_two(work.span)
     if policy.rows * width > _LARGEST_TILE:
         raise ValueError(
             f"policy would hold {policy.rows} x {width} elements, and a block may hold {_LARGEST_TILE}; "
             "use fewer rows, or 'two_pass' with a shorter chunk."
         )
-    columns = width
-    if policy.pipeline == "warp_per_row":
-        # The compiler deals the last axis to a warp's lanes, and only then turns to the next warp.
-        in_vectors = work.x.has_aligned_rows() and work.x.shape[1] % VECTOR_BYTES == 0
-        columns = min(width, gpu.lanes * (VECTOR_BYTES if in_vectors else 1))
-    return Tiling(width // columns, policy.rows, columns)
+    in_vectors = work.x.has_aligned_rows() and work.x.shape[1] % VECTOR_BYTES == 0
+    if policy.pipeline == "warp_per_row" and width > gpu.lanes * (VECTOR_BYTES if in_vectors else 1):
+        # The compiler would deal a row of more than one load to several warps, so each becomes a block.
+        return Tiling(ceil_div(policy.rows, policy.warps), width), 1
+    return Tiling(policy.rows, width), policy.warps

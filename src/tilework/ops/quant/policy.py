@@ -32,6 +32,7 @@ def choose_quant_policy(work: Quantization, gpu: Gpu) -> QuantPolicy:
         return QuantPolicy("two_pass", rows=1, warps=8, chunk=8 * in_warp)
     if work.spans < gpu.processors:  # the time is one block's, so spread its work thinly
         return QuantPolicy("block_per_row", rows=1, warps=clamp(width // (8 * gpu.lanes), 1, _MOST_WARPS))
-    if width > in_warp:
-        return QuantPolicy("block_per_row", rows=1, warps=width // in_warp)
+    if 2 * width > in_warp:
+        warps = max(width // in_warp, 4)
+        return QuantPolicy("block_per_row", rows=warps * in_warp // width, warps=warps)
     return QuantPolicy("warp_per_row", rows=4 * clamp(in_warp // (2 * width), 1, gpu.lanes), warps=4)

@@ -127,7 +127,6 @@ def start_products(
             a.permute((1, 0)) if staging.a.transposed else a,
             b.permute((1, 0)) if staging.b.transposed else b,
             accumulator,
-            max_num_imprecise_acc=2**30 if a.dtype.is_fp8() else 0,
             is_async=True,
         )
         # One step stays queued, so the tensor cores never wait for this loop.
