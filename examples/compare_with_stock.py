@@ -2,6 +2,8 @@
 
 python examples/compare_with_stock.py accuracy ibm-granite/granite-3.1-1b-a400m-instruct
 python examples/compare_with_stock.py decoding ibm-granite/granite-3.1-1b-a400m-instruct
+
+With `--quantized FOLDER`, Tilework runs what `tilework quantize` wrote there, and stock runs the original.
 """
 
 import statistics
@@ -11,9 +13,9 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, PreTrainedModel
 
-import tilework.hf  # noqa: F401  (registers experts_implementation="tilework")
+import tilework.hf
 
-KL_LIMIT = 1e-4
+KL_LIMIT, QUANTIZED_KL_LIMIT = 1e-4, 8e-3
 
 TEXT = """\
 The ferry left at a quarter past six, before the bakery had opened, and Marta spent the crossing counting
@@ -59,33 +61,41 @@ def switch(model: PreTrainedModel, experts: str) -> None:
 
 
 @app.command()
-def accuracy(name: str, device: str = "cpu") -> None:
-    """Mean KL divergence of the next-token distributions from stock eager's, in fp32."""
-    model, tokens = load(name, torch.float32, device)
+def accuracy(name: str, quantized: str | None = None, device: str = "cpu") -> None:
+    """Mean KL divergence of the next-token distributions from stock eager's.
 
-    def log_probabilities(experts: str) -> torch.Tensor:
-        switch(model, experts)
-        return model(tokens).logits[0].double().log_softmax(-1)
+    In fp32, where only the order of sums differs; a quantised model in bf16, as it is served.
+    """
+    model, tokens = load(name, torch.bfloat16 if quantized else torch.float32, device)
+    switch(model, "eager")
+    stock = model(tokens).logits[0].double().log_softmax(-1)
+    if quantized:
+        model = tilework.hf.load(quantized, dtype=torch.bfloat16, device=device).requires_grad_(False)
+    switch(model, "tilework")
+    ours = model(tokens).logits[0].double().log_softmax(-1)
 
-    stock, ours = log_probabilities("eager"), log_probabilities("tilework")
-    kl = (stock.exp() * (stock - ours)).sum(-1)
+    kl, limit = (stock.exp() * (stock - ours)).sum(-1), QUANTIZED_KL_LIMIT if quantized else KL_LIMIT
     print(f"KL from eager over {len(kl)} tokens: mean {kl.mean():.1e}, largest {kl.max():.1e}")
-    if not kl.mean() < KL_LIMIT:
-        raise SystemExit(f"The mean should be under {KL_LIMIT:.0e}.")
+    if not kl.mean() < limit:
+        raise SystemExit(f"The mean should be under {limit:.0e}.")
 
 
 @app.command()
-def decoding(name: str, device: str = "cpu", steps: int = 48) -> None:
+def decoding(name: str, quantized: str | None = None, device: str = "cpu", steps: int = 48) -> None:
     """Tokens a second in bf16. The contenders decode the same text, taking turns at every token."""
-    model, tokens = load(name, torch.bfloat16, device)
-    contenders = list(dict.fromkeys(["tilework", model.config._experts_implementation, "eager"]))
-    caches = {experts: DynamicCache(config=model.config) for experts in contenders}
+    original, tokens = load(name, torch.bfloat16, device)
+    ours = original
+    if quantized:
+        ours = tilework.hf.load(quantized, dtype=torch.bfloat16, device=device).requires_grad_(False)
+    contenders = list(dict.fromkeys(["tilework", original.config._experts_implementation, "eager"]))
+    caches = {experts: DynamicCache(config=original.config) for experts in contenders}
     seconds: dict[str, list[float]] = {experts: [] for experts in contenders}
 
     prompt, continuation = tokens[:, :16], tokens[:, 16 : 16 + steps]
     for chunk in (prompt, *continuation.split(1, dim=1)):
         contenders = contenders[1:] + contenders[:1]
         for experts in contenders:
+            model = ours if experts == "tilework" else original
             switch(model, experts)
             start = time.perf_counter()
             model(chunk, past_key_values=caches[experts]).logits[0, -1].argmax().item()

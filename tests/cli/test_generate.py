@@ -104,7 +104,7 @@ def test_a_model_that_does_not_generate_is_refused(refusal, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, "is a quantised checkpoint"),
+        ({"quantization_config": {"quant_method": "awq"}}, "its quant_method is awq"),
         ({"model_type": "unheard_of"}, "Cannot read the configuration of"),
         ({"intermediate_size": 16}, "is [4, 32, 24], but the configuration asks for [4, 32, 16]"),
         ({"num_hidden_layers": 3}, "the checkpoint lacks model.layers.2."),
@@ -154,8 +154,8 @@ def test_a_tokenizer_larger_than_the_model_is_refused(refusal, folder):
 
 
 def test_without_transformers_the_extra_is_named(refusal, monkeypatch):
-    for name in ("tilework.hf", "tilework.hf._loading"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
+    for name in [name for name in sys.modules if name.startswith("tilework.hf")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "transformers.integrations.moe", None)
     assert "pip install 'tilework[hf]'" in refusal("generate", "model", PROMPT)
 

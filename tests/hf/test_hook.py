@@ -156,7 +156,7 @@ def test_norm_after_each_expert_is_refused():
 
 def test_fp8_experts_are_refused():
     forward = ALL_FP8_EXPERTS_FUNCTIONS.get_interface("tilework", _hook.experts_forward)
-    with pytest.raises(ValueError, match="quantised to FP8"):
+    with pytest.raises(ValueError, match=r"open it with tilework\.hf\.load"):
         forward(experts_of("mixtral"), *routes())
 
 

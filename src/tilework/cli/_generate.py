@@ -2,14 +2,13 @@
 
 import itertools
 import statistics
-import sys
 import time
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tilework.cli._terminal import DeviceOption, fail, resolve_device
+from tilework.cli._terminal import DeviceOption, fail, needing_transformers, resolve_device
 
 if TYPE_CHECKING:
     import torch
@@ -39,17 +38,16 @@ def generate(
     import torch
 
     target = resolve_device(device)
-    try:
-        from tilework.hf._loading import as_one_sentence, load
-    except ImportError as error:
-        fail(error)
-    if not sys.stderr.isatty():
-        from transformers.utils.logging import disable_progress_bar
-
-        disable_progress_bar()
+    with needing_transformers():
+        from tilework.hf._errors import as_one_sentence
+        from tilework.hf._loading import Source
 
     try:
-        network, tokenizer = load(model, experts, getattr(torch, dtype) if dtype else None, target)
+        source = Source(model, experts)
+        tokenizer, network = (
+            source.tokenizer(),
+            source.model(getattr(torch, dtype) if dtype else None, target),
+        )
         with as_one_sentence("Cannot encode the prompt"):
             inputs = _encode(tokenizer, prompt, network.get_input_embeddings().num_embeddings)
         with as_one_sentence(f"Cannot generate with {experts} experts"):

@@ -3,7 +3,9 @@
 Text goes out through `typer.echo` or as Rich `Text`, never as a string that Rich would read as markup.
 """
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
 
 import typer
@@ -24,6 +26,19 @@ DeviceOption = Annotated[
 def fail(sentence: object) -> NoReturn:
     typer.echo(str(sentence), err=True)
     raise typer.Exit(1)
+
+
+@contextmanager
+def needing_transformers() -> Iterator[None]:
+    """For imports from `tilework.hf`."""
+    try:
+        yield
+    except ImportError as error:
+        fail(error)
+    if not sys.stderr.isatty():
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
 
 
 def resolve_device(name: str | None) -> "torch.device":

@@ -35,7 +35,10 @@ def experts_forward(
 
 
 def refuse_fp8_experts(module: ExpertsModule, *args: object, **kwargs: object) -> NoReturn:
-    raise _refusal(module, "its weights are quantised to FP8")
+    raise ValueError(
+        f"Tilework cannot run {type(module).__name__}, which transformers made of an FP8 checkpoint; "
+        "open it with tilework.hf.load."
+    )
 
 
 def read_experts(module: ExpertsModule) -> ExpertWeights:

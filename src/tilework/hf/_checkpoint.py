@@ -1,0 +1,87 @@
+"""Load a quantised checkpoint: the experts here, and everything else through transformers."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from tilework.hf import _foreign, _stored
+from tilework.hf._experts import ModelExperts, experts_names
+from tilework.hf._hook import read_experts
+from tilework.hf._recipes import Recipe
+
+
+def load_quantized(
+    name: str, skeleton: PreTrainedModel, recipe: Recipe, dtype: torch.dtype | None, **options: Any
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """Return what `from_pretrained` does. `skeleton` is the unquantised model, without weights."""
+    dtype = dtype or skeleton.dtype
+    modules = {each: skeleton.get_submodule(each) for each in experts_names(skeleton)}
+    if recipe["quant_method"] == "tilework":
+        tensors = _read_tensors(name, f".{_stored.VARIANT}")
+        layers = _stored.take_experts(tensors, list(modules), recipe)
+    else:
+        # Layers that only training used, such as DeepSeek's last.
+        unused = skeleton._keys_to_ignore_on_load_unexpected or ()
+        tensors = _read_tensors(name)
+        tensors = {key: tensors[key] for key in tensors if not any(re.search(each, key) for each in unused)}
+        layers = _foreign.take_experts(tensors, modules)
+        _foreign.multiply_out(tensors, dtype, {key.rpartition(".")[2] for key in skeleton.state_dict()})
+
+    # Stand-ins that take no memory, so that transformers neither misses these weights nor allocates them.
+    for layer in layers:
+        for key, weight in modules[layer].named_parameters(layer):
+            tensors[key] = torch.zeros((), dtype=dtype).expand(weight.shape)
+    model, found = type(skeleton).from_pretrained(
+        None, config=skeleton.config, state_dict=tensors, dtype=dtype, **options
+    )
+    for layer, stored in layers.items():
+        model.set_submodule(layer, _experts_for(model, layer, stored))
+    with contextlib.suppress(OSError):  # the file is optional
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    model.name_or_path = model.config.name_or_path = name
+    return model, found
+
+
+def _experts_for(model: PreTrainedModel, layer: str, stored: dict[str, Any]) -> ModelExperts:
+    wanted = read_experts(model.get_submodule(layer))
+    for role in ("gate_up", "down", "gate_up_bias", "down_bias"):
+        ours, theirs = (
+            None if each is None else list(each.shape) for each in (stored.get(role), getattr(wanted, role))
+        )
+        if ours != theirs:
+            raise ValueError(f"{role} of {layer} is {ours}, but the configuration asks for {theirs}")
+    try:
+        return ModelExperts(wanted._replace(**stored)).train(model.training)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in {layer}, {error}") from error
+
+
+def _read_tensors(name: str, variant: str = "") -> dict[str, torch.Tensor]:
+    """Mapped into memory, not read."""
+    files = [f"model{variant}.safetensors"]
+    if index := _find(name, f"model.safetensors.index{variant}.json"):
+        try:
+            files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"{Path(index).name} is truncated or damaged") from error
+    tensors: dict[str, torch.Tensor] = {}
+    for file in files:
+        if not (path := _find(name, file)):
+            raise ValueError(f"it lacks {file}")
+        try:
+            tensors |= load_file(path)
+        except SafetensorError as error:
+            raise ValueError(f"{file} is truncated or damaged") from error
+    return tensors
+
+
+def _find(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)

@@ -1,0 +1,34 @@
+"""The module that takes the place of a model's experts once they are in eight bits."""
+
+import torch
+
+from tilework.moe.experts import Experts
+from tilework.moe.layer import fused_moe
+from tilework.moe.weights import ExpertWeights
+from tilework.pointwise import Program
+
+
+class ModelExperts(Experts):
+    """Holds the activation as it was traced, so that the module it came from can be freed."""
+
+    def __init__(self, weights: ExpertWeights) -> None:
+        self._program = weights.activation
+        super().__init__(**weights._asdict() | {"activation": Program.parse(weights.activation)})
+        self.num_experts = len(weights.down)
+
+    def _traced_activation(self) -> str:
+        return self._program
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        return fused_moe(hidden_states, self, top_k_weights, top_k_index)
+
+
+def experts_names(model: torch.nn.Module) -> list[str]:
+    """The modules that have transformers' experts hook, or have replaced one, in the model's order."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, ModelExperts) or hasattr(module, "is_concatenated")
+    ]

@@ -1,0 +1,147 @@
+"""Calibrate a model on text, quantise its experts one layer at a time, measure the loss, and save it."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tilework.hf._errors import as_one_sentence
+from tilework.hf._experts import ModelExperts, experts_names
+from tilework.hf._hook import read_experts
+from tilework.hf._loading import Source
+from tilework.hf._quality import Quality, compare, final_states
+from tilework.hf._stored import appearing_whole, write
+from tilework.moe.calibration import Calibration
+from tilework.moe.quantize import check_settings, quantized
+from tilework.runtime.checks import check_range, check_type
+
+FEWEST_TOKENS = 32
+DEFAULT_TOKENS = 16384  # a route for each of 256 experts, 64 times over even at top-1
+CHARACTERS_A_TOKEN = 32  # far above any prose, so that a huge text is not tokenised to its end
+_WINDOW = 512
+_HELD_OUT_SHARE = 4
+
+
+@dataclass(frozen=True)
+class Report:
+    expert_bytes: tuple[int, int]  # before and after
+    model_bytes: tuple[int, int]
+    calibration_tokens: int
+    starved: dict[str, list[int]]  # by layer, the experts that saw too few tokens for smoothing of their own
+    held_out: Quality
+
+
+@torch.no_grad()
+def quantize(
+    name: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    text: str,
+    scheme: str = "int8",
+    *,
+    smooth: bool = True,
+    alpha: float = 0.5,
+    max_tokens: int = DEFAULT_TOKENS,
+    overwrite: bool = False,
+    device: torch.device | str = "cpu",
+    progress: bool = True,
+) -> Report:
+    """Write the model `name` to the folder `out`, with its experts in "int8", "fp8" or "fp8-block".
+
+    Of the first `max_tokens` of `text`, three quarters calibrate the smoothing, and the last is held out to
+    measure what was lost. `overwrite` replaces only a folder that Tilework saved.
+    """
+    check_settings(scheme, alpha)
+    check_type("text", text, str)
+    check_type("max_tokens", max_tokens, int)
+    check_range("max_tokens", max_tokens, FEWEST_TOKENS, 2**31 - 1)
+    if not text.strip():
+        raise ValueError("The calibration text is empty.")
+    source = Source(os.fspath(name))
+    if source.recipe:
+        raise ValueError(f"{name} is quantised already; start from the original model.")
+    tokenizer = source.tokenizer()
+    seen, held_out = _windows(text, tokenizer, source.skeleton, max_tokens, torch.device(device))
+
+    def shown(items: Sequence[Any], stage: str) -> Iterable[Any]:
+        return track(items, f"{stage:<22}", console=Console(stderr=True), disable=not progress)
+
+    with appearing_whole(out, overwrite) as folder:
+        model = source.model(None, torch.device(device)).requires_grad_(False)
+        before = _bytes(model)
+        with as_one_sentence(f"Cannot quantise {name}"):
+            states = final_states(model, shown(held_out, "Measuring the original"))
+            stats = _calibrate(model, shown(seen, "Calibrating")) if smooth else {}
+            starved = {layer: each.starved for layer, each in stats.items() if each.starved}
+            for layer in shown(experts_names(model), "Quantising"):
+                _replace_experts(model, layer, scheme, stats.pop(layer, None), alpha)
+            quality = compare(model, shown(held_out, "Measuring the result"), states)
+        write(model, tokenizer, folder)
+    experts, whole = zip(before, _bytes(model), strict=True)
+    return Report(experts, whole, sum(map(len, seen)) if smooth else 0, starved, quality)
+
+
+def _windows(
+    text: str, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, most: int, device: torch.device
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Those to calibrate on and those held out. Each opens as the tokenizer opens any text."""
+    with as_one_sentence("Cannot encode the calibration text"):
+        tokens = tokenizer(text[: most * CHARACTERS_A_TOKEN].strip(), add_special_tokens=False).input_ids[
+            :most
+        ]
+        if len(tokens) < FEWEST_TOKENS:
+            raise ValueError(f"it has {len(tokens)} tokens, and needs at least {FEWEST_TOKENS}")
+        if max(tokens) >= (vocabulary := model.get_input_embeddings().num_embeddings):
+            raise ValueError(f"the tokenizer gives token {max(tokens)}, but the model has only {vocabulary}")
+        opening = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
+    length = min(_WINDOW, getattr(model.config, "max_position_embeddings", _WINDOW)) - len(opening)
+
+    def windows(part: list[int]) -> list[torch.Tensor]:
+        starts = range(0, len(part), length)
+        return [torch.tensor(opening + part[start : start + length], device=device) for start in starts]
+
+    cut = len(tokens) - len(tokens) // _HELD_OUT_SHARE
+    return windows(tokens[:cut]), windows(tokens[cut:])
+
+
+def _calibrate(model: PreTrainedModel, windows: Iterable[torch.Tensor]) -> dict[str, Calibration]:
+    def observe(stats: Calibration, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        given = dict(zip(("hidden_states", "top_k_index"), args, strict=False)) | keywords
+        stats.observe(given["hidden_states"].to(stats.experts.down.dtype), given["top_k_index"])
+
+    layers = {}
+    with contextlib.ExitStack() as hooks:
+        for name in experts_names(model):
+            module = model.get_submodule(name)
+            layers[name] = Calibration(ModelExperts(read_experts(module)))
+            hook = partial(observe, layers[name])
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        for window in windows:
+            final_states(model, [window])
+    return layers
+
+
+def _replace_experts(
+    model: PreTrainedModel, layer: str, scheme: str, stats: Calibration | None, alpha: float
+) -> None:
+    """The old weights are freed on return."""
+    original = read_experts(model.get_submodule(layer))
+    try:
+        model.set_submodule(layer, ModelExperts(quantized(original, scheme, stats, alpha, per_expert=False)))
+    except ValueError as error:
+        raise ValueError(f"in {layer}, {error}") from error
+
+
+def _bytes(model: PreTrainedModel) -> tuple[int, int]:
+    """Of the experts, and of the whole."""
+
+    def size(module: torch.nn.Module) -> int:
+        return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+    return sum(size(model.get_submodule(name)) for name in experts_names(model)), size(model)

@@ -1,0 +1,106 @@
+"""Tilework's own format. docs/quantization.md describes it."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tilework.hf._errors import as_one_sentence
+from tilework.hf._experts import ModelExperts, experts_names
+from tilework.hf._recipes import FORMAT_VERSION, Recipe
+from tilework.moe.weights import TENSORS
+
+# Stock transformers skips a quant_method that it does not know, and would fill the experts with random
+# numbers. Under this name it finds no weights at all.
+VARIANT = "tilework"
+_SHARD = "2GB"  # safetensors may copy a whole shard as it writes
+
+
+def save(
+    model: PreTrainedModel,
+    folder: str | os.PathLike[str],
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Store a model whose experts are in 8 bits. The folder appears whole or not at all."""
+    with appearing_whole(folder, overwrite) as staging:
+        write(model, tokenizer, staging)
+
+
+def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
+    tensors, layers = model.state_dict(), {}
+    for place, name in enumerate(experts_names(model)):
+        if isinstance(experts := model.get_submodule(name), ModelExperts):
+            layers[str(place)] = {"interleaved": experts.interleaved}
+            tensors |= {_key(place, role): tensors.pop(f"{name}.{role}") for role in experts.state_dict()}
+    if not layers:
+        raise ValueError("model has no 8-bit experts; store it with its own save_pretrained.")
+    listed = {
+        place: layer | {"tensors": [role for role in TENSORS if _key(place, role) in tensors]}
+        for place, layer in layers.items()
+    }
+    with as_one_sentence("Cannot write the model"):
+        model.save_pretrained(folder, state_dict=tensors, variant=VARIANT, max_shard_size=_SHARD)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        recipe = {"quant_method": "tilework", "format_version": FORMAT_VERSION, "layers": listed}
+        config = json.loads((folder / "config.json").read_bytes()) | {"quantization_config": recipe}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def take_experts(tensors: dict[str, torch.Tensor], names: list[str], recipe: Recipe) -> dict[str, dict]:
+    """Remove each layer's experts, and return them as `Experts`' arguments."""
+    found = {}
+    for place, name in enumerate(names):
+        if layer := recipe.get("layers", {}).get(str(place)):
+            if absent := [role for role in layer["tensors"] if _key(place, role) not in tensors]:
+                raise ValueError(f"the checkpoint lacks {_key(place, absent[0])}")
+            found[name] = {role: tensors.pop(_key(place, role)) for role in layer["tensors"]}
+            found[name]["interleaved"] = layer["interleaved"]
+    if unclaimed := [key for key in tensors if key.startswith(f"{VARIANT}.")]:
+        raise ValueError(f"{min(unclaimed)} has no place in the model that the configuration describes")
+    return found
+
+
+def _key(place: int | str, role: str) -> str:
+    """By place, since transformers renames modules from one release to the next."""
+    return f"{VARIANT}.{place}.{role}"
+
+
+@contextmanager
+def appearing_whole(folder: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
+    """Yield an empty folder beside `folder`, and rename it if the block ends well."""
+    target = Path(folder).resolve()
+    try:
+        _check_replaceable(folder, overwrite)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tilework-", dir=target.parent) as beside:
+            new, old = Path(beside, "new"), Path(beside, "old")
+            new.mkdir()
+            yield new
+            _check_replaceable(folder, overwrite)  # minutes have passed
+            try:
+                if target.exists():
+                    target.rename(old)
+                new.rename(target)
+            finally:
+                if old.exists() and not target.exists():
+                    old.rename(target)
+    except OSError as error:
+        raise ValueError(f"Cannot write {folder}: {error.strerror or error}.") from error
+
+
+def _check_replaceable(folder: str | os.PathLike[str], overwrite: bool) -> None:
+    path = Path(folder)
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    if not any(path.glob(f"model.{VARIANT}*.safetensors")):
+        raise ValueError(f"{folder} exists and is not a model that Tilework saved; choose another folder.")
+    if not overwrite:
+        raise ValueError(f"{folder} exists; choose another folder, or ask to overwrite it.")

@@ -1,0 +1,195 @@
+"""Quantising a whole model, and Tilework's own format."""
+
+import json
+import math
+import shutil
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+import tilework as tw
+import tilework.hf
+from hf import exports
+from hf.models import FAMILIES, VOCABULARY, hooked_modules, tiny_model, tiny_tokenizer, words
+from tilework.hf import _quantizing, _stored
+
+VERSION_1 = Path(__file__).with_name("format_1")
+TOKENS = torch.randint(VOCABULARY - 1, (160,), generator=torch.Generator().manual_seed(0))
+TEXT = words(TOKENS)
+
+
+def saved(folder, family="granitemoe", **settings):
+    model = tiny_model(family, **settings)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return model
+
+
+def quantize(tmp_path, *arguments, text=TEXT, **keywords):
+    return tilework.hf.quantize(
+        tmp_path / "model", tmp_path / "out", text, *arguments, progress=False, **keywords
+    )
+
+
+def layers_of(model):
+    return [module for module in model.modules() if isinstance(module, tw.Experts)]
+
+
+@pytest.mark.no_interpreter
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [*((family, "int8") for family in FAMILIES), ("mixtral", "fp8"), ("gpt_oss", "fp8-block")],
+)
+def test_the_report_describes_the_model_that_was_saved(tmp_path, family, scheme, device):
+    # Granite divides its logits after the output layer, which the report must not miss.
+    stock = saved(tmp_path / "model", family, **({"logits_scaling": 2.0} if family == "granitemoe" else {}))
+    report = quantize(tmp_path, scheme, device=device)
+    ours, held_out = tilework.hf.load(tmp_path / "out", device=device), TOKENS[None, 120:]
+    assert [experts.down.element_size() for experts in layers_of(ours)] == [1, 1]
+
+    before = stock(held_out, use_cache=False).logits[0, :-1].double().log_softmax(-1)
+    after = ours(held_out.to(device), use_cache=False).logits[0, :-1].cpu().double().log_softmax(-1)
+    kl = torch.nn.functional.kl_div(after, before, reduction="batchmean", log_target=True)
+    assert 0 < kl < (0.01 if scheme == "int8" else 0.05)
+    quality = report.held_out
+    assert (report.calibration_tokens, quality.tokens) == (120, 39)
+    assert quality.kl == pytest.approx(kl.item(), rel=0.02)
+    assert quality.top1_agreement == pytest.approx((before.argmax(-1) == after.argmax(-1)).double().mean())
+    for figure, logs in ((quality.perplexity_before, before), (quality.perplexity_after, after)):
+        assert figure == pytest.approx(math.exp(-logs[range(39), held_out[0, 1:]].mean()), rel=1e-4)
+    stored = load_file(tmp_path / "out" / "model.tilework.safetensors")
+    assert report.expert_bytes == (
+        sum(weight.nbytes for module in hooked_modules(stock) for weight in module.parameters()),
+        sum(tensor.nbytes for key, tensor in stored.items() if key.startswith("tilework.")),
+    )
+
+
+def test_held_out_text_does_not_reach_the_weights(tmp_path):
+    saved(tmp_path / "model")
+
+    def weights(tokens, **keywords):
+        quantize(tmp_path, text=words(tokens), overwrite=True, **keywords)
+        return (tmp_path / "out" / "model.tilework.safetensors").read_bytes()
+
+    first = weights(TOKENS)
+    assert weights(torch.cat([TOKENS[:120], TOKENS[:40]])) == first
+    assert weights(torch.cat([TOKENS, TOKENS]), max_tokens=160) == first
+    assert weights(TOKENS.flip(0)) != first
+    assert weights(TOKENS, alpha=0.8) != first
+    assert weights(TOKENS, smooth=False) == weights(TOKENS.flip(0), smooth=False) != first
+
+
+def test_starved_experts_are_reported(tmp_path):
+    saved(tmp_path / "model")
+    assert quantize(tmp_path).starved == {}
+    starved = quantize(tmp_path, text="[/w1] " * 40, overwrite=True).starved  # one token goes to 2 of the 4
+    assert [len(experts) for experts in starved.values()] == [2, 2]
+
+
+def test_each_layers_floats_are_freed_before_the_next_is_quantised(tmp_path, monkeypatch):
+    saved(tmp_path / "model", num_hidden_layers=3)
+    originals, quantized = [], _quantizing.quantized
+
+    def spy(experts, *rest, **keywords):
+        assert not any(original() is not None for original in originals)
+        originals.append(weakref.ref(experts.down))
+        return quantized(experts, *rest, **keywords)
+
+    monkeypatch.setattr(_quantizing, "quantized", spy)
+    quantize(tmp_path)
+    assert len(originals) == 3
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failure_while_writing_leaves_things_as_they_were(tmp_path, monkeypatch, failure):
+    saved(tmp_path / "model")
+    save_pretrained = PreTrainedModel.save_pretrained
+
+    def snapshot():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def fail(*arguments, **keywords):
+        save_pretrained(*arguments, **keywords)
+        raise failure
+
+    for _ in ("out is new", "out exists"):
+        before = snapshot()
+        with monkeypatch.context() as patch, pytest.raises((ValueError, KeyboardInterrupt)):
+            patch.setattr(PreTrainedModel, "save_pretrained", fail)
+            quantize(tmp_path, "fp8", overwrite=True)
+        assert snapshot() == before
+        quantize(tmp_path, overwrite=True)
+
+
+def test_save_keeps_ties_shards_float_layers_and_generation_settings(tmp_path, monkeypatch):
+    pytest.importorskip("compressed_tensors")
+    model = tiny_model("mixtral", tie_word_embeddings=True)
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path / "model")
+    exports.export_with_compressed_tensors(tmp_path / "model", "int8", [r"re:model\.layers\.0\..*"])
+    first = tilework.hf.load(tmp_path / "model")
+    monkeypatch.setattr(_stored, "_SHARD", "10KB")
+    tilework.hf.save(first, tmp_path / "out")
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
+    second = tilework.hf.load(tmp_path / "out")
+    assert torch.equal(first(TOKENS[None]).logits, second(TOKENS[None]).logits)
+    assert second.lm_head.weight is second.model.embed_tokens.weight
+    assert (len(layers_of(second)), second.generation_config.max_new_tokens) == (1, 7)
+    tilework.hf.save(second, tmp_path / "out", overwrite=True)  # over the files that it is mapped from
+    assert torch.equal(first(TOKENS[None]).logits, tilework.hf.load(tmp_path / "out")(TOKENS[None]).logits)
+    with pytest.raises(ValueError, match="no 8-bit experts"):
+        tilework.hf.save(model, tmp_path / "plain")
+
+
+@pytest.mark.no_interpreter
+def test_a_model_saved_in_format_1_opens(device):
+    """The folder must never be written again. Its logits are stock's, on the model before quantising."""
+    expected = json.loads((VERSION_1 / "expected.json").read_text())
+    model = tilework.hf.load(VERSION_1, device=device)
+    logits = model(torch.tensor([expected["tokens"]], device=device)).logits[0].cpu()
+    assert (logits - torch.tensor(expected["logits"])).norm() < 0.02 * logits.norm()
+    (experts,) = layers_of(model)
+    assert experts.down.dtype == torch.int8 and len(experts.state_dict()) == 8
+
+
+@pytest.mark.no_interpreter
+def test_an_eight_bit_model_compiles_to_one_graph(device):
+    model, tokens = tilework.hf.load(VERSION_1, device=device), TOKENS[None, :6].to(device)
+    torch.compiler.reset()
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(compiled(tokens, use_cache=False).logits, model(tokens).logits)
+
+
+def test_stock_transformers_does_not_open_it_with_random_experts():
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        AutoModelForCausalLM.from_pretrained(VERSION_1)
+
+
+@pytest.mark.parametrize(
+    ("edit_config", "edit_tensors", "message"),
+    [
+        (lambda c: c["quantization_config"].update(format_version=2), None, "its format_version is 2"),
+        (lambda c: c["quantization_config"].pop("layers"), None, "tilework.0.down has no place"),
+        (lambda c: c.update(intermediate_size=16), None, r"gate_up of .* is \[4, 48, 32\], but the config"),
+        (None, lambda t: t.pop("tilework.0.down_scale"), "lacks tilework.0.down_scale"),
+        (None, lambda t: t.pop("tilework.0.gate_up_smooth"), "lacks tilework.0.gate_up_smooth"),
+        (
+            None,
+            lambda t: t.update({"tilework.0.down_scale": torch.ones(4, 3)}),
+            r"down_scale has shape \[4, 3\]",
+        ),
+    ],
+)
+def test_a_damaged_or_newer_folder_is_refused(tmp_path, edit_config, edit_tensors, message):
+    folder = Path(shutil.copytree(VERSION_1, tmp_path / "model"))
+    if edit_config:
+        exports.edit_config(folder, edit_config)
+    else:
+        exports.edit_tensors(folder / "model.tilework.safetensors", edit_tensors)
+    with pytest.raises(ValueError, match=message):
+        tilework.hf.load(folder)
