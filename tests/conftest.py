@@ -5,12 +5,14 @@ tests run, and their CPU tensors go through the kernels' own source.
 """
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
 from support import INTERPRETED
 
+os.environ["TILEWORK_TUNING"] = str(Path(__file__).with_name("no-such-tuning.json"))  # never the user's own
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 

@@ -39,12 +39,14 @@ def assert_rows_close(actual, expected, dtype=None):
 
 @contextlib.contextmanager
 def dirty_memory():
-    """Inside, `torch.empty` returns NaN or 127, where fresh pages would be zero."""
+    """Inside, `torch.empty` returns NaN, 127 or all ones, where fresh pages would be zero."""
     empty = torch.empty
 
     def dirty(*args, **kwargs):
         tensor = empty(*args, **kwargs)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 127)
+        return tensor.fill_(
+            torch.nan if tensor.is_floating_point() else 255 if tensor.dtype == torch.uint8 else 127
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "empty", dirty)

@@ -2,13 +2,13 @@
 
 import functools
 import sys
-from dataclasses import replace
 
 import torch
-from sweep import Cell, sweep
+from sweep import GPU, Cell, sweep
 
 import tilework as tw
-from tilework.bench.layer.cases import SHAPES, Shape
+from tilework.bench.layer.cases import DEFAULT_MODELS, DEFAULT_TOKENS, Shape, parse_shape
+from tilework.bench.layer.tuner import candidates
 from tilework.moe.quantize import SCHEMES
 
 
@@ -47,7 +47,7 @@ def experts_of(shape: Shape, scheme: str, device: str) -> list[tw.Experts]:
 
 
 def layer_cell(model: str, tokens: int, policies, scheme: str = "bf16") -> Cell:
-    shape = SHAPES[model]
+    shape = parse_shape(model)
 
     def inputs(device: str) -> list[tuple]:
         x = torch.randn(tokens, shape.hidden, dtype=torch.bfloat16, device=device)
@@ -61,104 +61,20 @@ def layer_cell(model: str, tokens: int, policies, scheme: str = "bf16") -> Cell:
     )
 
 
-def both_products(texts: list[str]):
-    """Each launch is timed alone too, so one trial serves both. A final "gather" turns scattering off."""
+def tuners_candidates(model: str, tokens: int, scheme: str) -> Cell:
+    """Each launch is timed alone too, so a trial with the same tiles in both products serves both."""
+    cell = layer_cell(model, tokens, None, scheme)
+    policies = [plan.policy for plan in candidates(cell.inputs("meta")[0], GPU)[1:]]
+    label = "{0.pipeline} {0.tile_m}x{0.tile_n}x{0.tile_k} w{0.warps} s{0.stages}".format
+    return cell._replace(policies=lambda default: {label(policy.down): policy for policy in policies})
 
-    def policies(default: tw.MoePolicy) -> dict[str, tw.MoePolicy]:
-        chosen = {text: tiles(text.removesuffix(" gather")) for text in texts}
-        return {
-            text: replace(default, gate_up=each, down=each, scatter=not text.endswith("gather"))
-            for text, each in chosen.items()
-        }
-
-    return policies
-
-
-FEW_ROWS = [
-    f"swapped direct 16x{rest} o1"
-    for rest in ("32x256 s3", "32x256", "32x128 s6", "64x128 s6", "64x256 s3", "64x64 s6", "128x128 s3")
-] + ["swapped direct 16x64x128", "swapped direct 16x128x64 o1", "swapped direct 16x128x128 w8 o1"]
-ONE_TOKEN = [f"swapped direct 16x{rest} o1" for rest in ("64x128 k2", "64x128 k4", "16x256 w2", "16x512 s3")]
-SOME_ROWS = [
-    "swapped direct 32x64x128 o1",
-    "swapped direct 32x128x128 s3 o1",
-    "swapped direct 32x128x64 o1",
-    "swapped direct 64x128x64 o1",
-    "swapped direct 64x128x128 w8 o1",
-    "tma direct 64x128x64 s3 o1",
-    "tma direct 64x128x64 o1",
-    "tma direct 64x128x128 o1",
-    "tma direct 64x256x64 w8 o1",
-]
-MANY_ROWS = [
-    "tma direct 128x256x64 w8 b8 o1",
-    "tma cshuffle 128x256x64 w8 b8",
-    "tma direct 128x128x64 s3 b8",
-    "tma direct 128x128x64 w8 s3 b8",
-    "hopper cshuffle 128x256x64 w8 b1",
-    "hopper cshuffle 128x256x64 w8 b8",
-    "hopper cshuffle 128x256x64 w8 b16 o1",
-    "hopper cshuffle 128x256x64 w8 b8 gather",
-    "hopper cshuffle 128x256x64 w8 b1 gather",
-    "hopper direct 128x256x64 w8 b8",
-    "hopper cshuffle 128x128x64 w8 s6 b8 gather",
-]
-TRIALS = {
-    1: FEW_ROWS + ONE_TOKEN,
-    16: FEW_ROWS,
-    128: FEW_ROWS + SOME_ROWS + MANY_ROWS[5:6],
-    1024: SOME_ROWS[3:] + MANY_ROWS,
-    8192: MANY_ROWS,
-}
-
-FEW_BYTES = [
-    f"swapped direct 16x{rest} o1"
-    for rest in (
-        "64x128 s4",
-        "64x128 s8",
-        "64x256 s3",
-        "64x256 s6",
-        "64x512 s3",
-        "32x256",
-        "32x512",
-        "128x128",
-        "128x256 s3",
-    )
-]
-SOME_BYTES = [
-    "swapped direct 32x64x256 o1",
-    "swapped direct 32x128x128 o1",
-    "swapped direct 64x128x128 o1",
-    "tma direct 64x128x128 s3 o1",
-    "tma direct 64x128x128 s4 o1",
-    "tma direct 64x128x256 s4 o1",
-    "tma direct 64x256x128 w8 s3 o1",
-]
-MANY_BYTES = [
-    "tma direct 128x256x128 w8 b8 f1",
-    "tma direct 128x256x128 w8 b8 o1 f1",
-    "tma direct 128x128x128 s3 b8 f1",
-    "tma direct 128x128x128 w8 s3 b8 f1",
-    "tma direct 128x128x128 w8 s3 b8",
-    "tma direct 64x128x128 s3 b16",
-    "hopper cshuffle 128x256x128 w8 b8 f1",
-    "hopper cshuffle 128x256x128 w8 b8 f1 gather",
-    "hopper cshuffle 128x128x128 w8 s6 b8 f1 gather",
-]
-EIGHT_BIT_TRIALS = {
-    1: FEW_BYTES,
-    16: FEW_BYTES,
-    128: FEW_BYTES + SOME_BYTES,
-    1024: SOME_BYTES[2:] + MANY_BYTES,
-    8192: MANY_BYTES,
-}
 
 if __name__ == "__main__":
     sweep(
         [
-            layer_cell(model, tokens, both_products(texts), scheme)
+            tuners_candidates(model, tokens, scheme)
             for scheme in sys.argv[1:] or ["bf16"]
-            for model in ("qwen3", "olmoe", "dsv3", "mixtral")
-            for tokens, texts in (TRIALS if scheme == "bf16" else EIGHT_BIT_TRIALS).items()
+            for model in DEFAULT_MODELS["cuda"]
+            for tokens in DEFAULT_TOKENS["cuda"]
         ]
     )

@@ -1,5 +1,7 @@
 """The layer benchmark's reference, costs and sizing."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -43,7 +45,15 @@ def test_the_memory_bound_is_two_intermediates_and_the_output():
 def test_every_default_gpu_cell_has_tuned_tiles_for_vllm():
     for model in DEFAULT_MODELS["cuda"]:
         for tokens in DEFAULT_TOKENS["cuda"]:
-            assert tuned_tiles(model, tokens)["BLOCK_SIZE_M"] >= 16
+            (tiles,) = tuned_tiles(SHAPES[model], tokens, "bf16", False)
+            assert tiles in tuned_tiles(SHAPES["granite"], tokens, "bf16", False)
+            assert len(tuned_tiles(replace(SHAPES[model], skew=1), tokens, "bf16", False)) > 2
+
+
+def test_skewed_logits_follow_zipfs_law():
+    logits = Shape("tiny", 4, 1, 8, 8, skew=1).random_logits(20000, torch.Generator().manual_seed(0))
+    shares = logits.argmax(1).bincount().sort(descending=True).values / 20000
+    torch.testing.assert_close(shares, torch.tensor([12, 6, 4, 3]) / 25, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize(

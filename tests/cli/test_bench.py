@@ -5,7 +5,9 @@ import statistics
 
 import pytest
 
+from hf.models import tiny_model
 from tilework.bench.layer import contenders
+from tilework.bench.layer.cases import Shape, parse_shape
 
 TINY = ("bench", "--models", "4x2x64x32")
 
@@ -50,6 +52,7 @@ def test_absent_peers_are_named(tilework, monkeypatch, tmp_path, path):
     reasons = {
         "vllm": "it needs a GPU",
         "vllm-tuned": "it needs a GPU",
+        "sonicmoe": "it needs a GPU",
         "missing": "missing_peer is not installed",
         "broken": "importing broken_peer raised OSError: undefined symbol",
     }
@@ -109,6 +112,7 @@ def test_progress_is_drawn_on_a_terminal_only(tilework, monkeypatch):
         ("--tokens", "0", "positive whole numbers, not 0"),
         ("--tokens", "16,-1", "positive whole numbers, not -1"),
         ("--tokens", "1.5", "positive whole numbers, not 1.5"),
+        ("--skew", "nan", "--skew takes a number from 0 to 10"),
         ("--peers", "sglang", "No peer is named sglang: try vllm"),
         ("--device", "tpu", "no device tpu"),
     ],
@@ -167,3 +171,41 @@ def test_smoothquant(tilework):
 
 def test_options_before_a_subcommand_are_not_ignored(refusal):
     assert "put its own after it" in refusal("bench", "--device", "cpu", "topk")
+
+
+def test_a_models_folder_or_config_gives_the_shape(tilework, refusal, tmp_path):
+    tiny_model("qwen3_moe").config.save_pretrained(tmp_path)
+    for name in (tmp_path, tmp_path / "config.json"):
+        assert parse_shape(str(name)) == Shape(str(name), 4, 2, 32, 24)
+    assert (
+        tilework("bench", "--models", tmp_path, "--tokens", 2, "--peers", "none", "--device", "cpu").exit_code
+        == 0
+    )
+    tiny_model("llama").config.save_pretrained(tmp_path)
+    assert "is not a Mixture-of-Experts model" in refusal("bench", "--models", tmp_path)
+    assert refusal("bench", "--models", "nobody/nothing").startswith("Cannot find nobody/nothing")
+
+
+def test_skew_eager_calls_and_batch_invariance(tilework):
+    result = tilework(*TINY, "--tokens", 9, "--skew", 1.2, "--eager", "--peers", "batch-invariant")
+    assert result.exit_code == 0 and "skewed by 1.2" in result.stdout and "by the wall clock" in result.stdout
+    assert "x batch-invariant (geometric mean of 1 out of 1" in result.stdout
+
+
+def test_the_chart_has_every_contender(tilework, refusal, path):
+    pytest.importorskip("matplotlib")
+    from tilework.bench.layer.chart import read_panels
+
+    tilework(*TINY, "--tokens", "1,5", "--peers", "transformers", "--device", "cpu", "--json", path)
+    document = json.loads(path.read_text())
+    for cell in document["cells"]:
+        cell["floor_microseconds"] = cell["measurements"]["tilework"]["microseconds"] / 2
+    path.write_text(json.dumps(document))
+    assert read_panels([path])["bf16", "4x2x64x32"]["tilework"] == {1: 2, 5: 2}
+    out = path.with_suffix(".svg")
+    assert tilework("bench", "chart", path, "--out", out).exit_code == 0
+    assert all(
+        f">{word}<" in out.read_text() for word in ("tilework", "transformers", "floor", "4x2x64x32, bf16")
+    )
+    assert "is not what `tilework bench --json` writes" in refusal("bench", "chart", out)
+    assert "--out takes" in refusal("bench", "chart", path, "--out", path)

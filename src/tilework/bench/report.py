@@ -39,6 +39,7 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     absent_peers: dict[str, str] = field(default_factory=dict)  # each with the reason
     cells: list[Cell] = field(default_factory=list)
+    precision: str | None = None  # of the layer's weights
 
     @property
     def passed(self) -> bool:

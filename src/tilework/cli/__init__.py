@@ -2,7 +2,7 @@
 
 import typer
 
-from tilework.cli import _bench, _explain, _generate, _quantize, _run
+from tilework.cli import _bench, _explain, _generate, _quantize, _run, _tune
 
 _app = typer.Typer(
     help="Mixture-of-Experts kernels on PyTorch and Triton.",
@@ -14,6 +14,7 @@ _app = typer.Typer(
 _app.command()(_run.run)
 _app.command()(_generate.generate)
 _app.command()(_quantize.quantize)
+_app.command()(_tune.tune)
 _app.add_typer(_bench.app, name="bench")
 _app.add_typer(_explain.app, name="explain")
 

@@ -1,11 +1,13 @@
 """`tilework bench`: time Tilework beside its peers. Bare, it times the layer."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tilework.cli._layer_options import DtypeOption, TokensOption, parse_layer_options, split
 from tilework.cli._terminal import DeviceOption, fail, print_table, resolve_device, with_progress
 
 if TYPE_CHECKING:
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from tilework.bench.report import Cell, Report
 
 app = typer.Typer()
+
+_MOST_SKEW = 10  # by then every token takes the same experts
 
 JsonOption = Annotated[Path | None, typer.Option("--json", help="Write the results here, after every cell.")]
 
@@ -24,17 +28,25 @@ def layer(
     models: Annotated[
         str | None,
         typer.Option(
-            help="Any of mixtral,qwen3,olmoe,dsv3,granite, or experts, top-k, hidden and intermediate sizes "
-            "as in 72x4x1024x352. Default: the first four on a GPU, granite on a CPU."
+            help="Any of mixtral,qwen3,olmoe,dsv3,granite; a model's Hub name, folder or config.json; or "
+            "experts, top-k, hidden and intermediate sizes as in 72x4x1024x352. Default: the first four on a "
+            "GPU, granite on a CPU."
         ),
     ] = None,
-    tokens: Annotated[
-        str | None, typer.Option(help="Default: 1,16,128,1024,8192 on a GPU, 1,16,128 on a CPU.")
-    ] = None,
+    tokens: TokensOption = None,
     peers: Annotated[
-        str | None, typer.Option(help="Any of vllm,vllm-tuned,transformers, or none. Default: all.")
+        str | None,
+        typer.Option(
+            help="Any of vllm,vllm-tuned,sonicmoe,transformers (the default), batch-invariant or none."
+        ),
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="bf16, int8, fp8 or fp8-block. Default: bf16.")] = None,
+    dtype: DtypeOption = None,
+    skew: Annotated[
+        float | None, typer.Option(help="Route by Zipf's law with this exponent, such as 1. Default: evenly.")
+    ] = None,
+    eager: Annotated[
+        bool | None, typer.Option("--eager", help="Use no CUDA graph, so that the host's cost counts.")
+    ] = None,
     json_path: JsonOption = None,
     device: DeviceOption = None,
 ) -> None:
@@ -43,37 +55,60 @@ def layer(
     Every contender gets the same inputs, and its output is checked. Lists are separated by commas.
     """
     if context.invoked_subcommand is not None:
-        if any(value is not None for value in context.params.values()):
+        if any(value not in (None, False) for value in context.params.values()):
             fail(f"Options before {context.invoked_subcommand} are the layer's: put its own after it.")
         return
-    from tilework.bench.layer.cases import DEFAULT_MODELS, DEFAULT_TOKENS, parse_shape
     from tilework.bench.layer.contenders import PEERS, build_tilework, find_peers
     from tilework.bench.layer.grid import time_shape
     from tilework.bench.report import OURS
-    from tilework.moe.quantize import SCHEMES
-    from tilework.runtime.checks import check_choice
+    from tilework.moe.tuning import tuning_path
+    from tilework.runtime.gpu import gpu_of
 
-    target, scheme = resolve_device(device), None if dtype == "bf16" else dtype
+    target = resolve_device(device)
+    shapes, token_counts, scheme = parse_layer_options(models, tokens, dtype, target)
+    if not 0 <= (skew or 0) <= _MOST_SKEW:
+        fail(f"--skew takes a number from 0 to {_MOST_SKEW}, not {skew}.")
     try:
-        check_choice("--dtype", dtype or "bf16", ("bf16", *SCHEMES))
-        shapes = [parse_shape(name) for name in _split(models) or DEFAULT_MODELS[target.type]]
-        token_counts = [_parse_count(text) for text in _split(tokens)] or DEFAULT_TOKENS[target.type]
-        present, absent = find_peers([] if peers == "none" else _split(peers) or PEERS, target, scheme)
+        present, absent = find_peers([] if peers == "none" else split(peers) or PEERS, target, scheme)
     except ValueError as error:
         fail(error)
 
     builders = {OURS: build_tilework, **present}
     cells = (
-        cell for shape in shapes for cell in time_shape(shape, token_counts, builders, target, scheme=scheme)
+        cell
+        for shape in shapes
+        for cell in time_shape(
+            replace(shape, skew=skew or 0), token_counts, builders, target, scheme=scheme, graph=not eager
+        )
     )
-    _run(
-        f"The MoE layer in {scheme or 'bfloat16'}",
-        target,
-        absent,
-        cells,
-        len(shapes) * len(token_counts),
-        json_path,
+    if (gpu := gpu_of(target)) and tuning_path(gpu).exists():
+        typer.echo(f"Tilework uses the tiles in {tuning_path(gpu)} where it has them.")
+    subject = f"The MoE layer in {scheme or 'bfloat16'}" + (
+        f", with routing skewed by {skew}," if skew else ""
     )
+    total = len(shapes) * len(token_counts)
+    _run(subject, target, absent, cells, total, json_path, precision=scheme or "bf16", graph=not eager)
+
+
+@app.command()
+def chart(
+    results: Annotated[list[Path], typer.Argument(help="Files that `tilework bench --json` wrote.")],
+    out: Annotated[Path, typer.Option(help="An .svg, .png or .pdf file.")] = Path("layer.svg"),
+) -> None:
+    """Draw the layer's times: ours, each peer's and the floor, by tokens."""
+    try:
+        from tilework.bench.layer.chart import draw, read_panels
+    except ImportError:
+        fail("Drawing needs Matplotlib: pip install 'tilework[chart]'.")
+    if out.suffix.lower() not in (".svg", ".png", ".pdf"):
+        fail(f"--out takes an .svg, .png or .pdf file, not {out}.")
+    try:
+        draw(read_panels(results), out)
+    except OSError as error:
+        fail(f"Cannot write {out}: {error.strerror}.")
+    except ValueError as error:
+        fail(error)
+    typer.echo(f"Saved {out}.")
 
 
 @app.command()
@@ -132,12 +167,14 @@ def _run(
     cells: Iterable["Cell"],
     total: int,
     json_path: Path | None,
+    precision: str | None = None,
+    graph: bool = True,
 ) -> None:
     from tilework.bench.machine import device_name, installed_versions
     from tilework.bench.report import Report
 
-    report = Report(device_name(device), installed_versions(), absent)
-    method = "in a CUDA graph" if device.type == "cuda" else "by the wall clock"
+    report = Report(device_name(device), installed_versions(), absent, precision=precision)
+    method = "in a CUDA graph" if graph and device.type == "cuda" else "by the wall clock"
     _fill_and_show(
         f"{subject} on {report.device}: microseconds a call, {method}.", report, cells, total, json_path
     )
@@ -170,13 +207,3 @@ def _save(report: "Report", path: Path | None) -> None:
             report.write_json(path)
         except OSError as error:
             fail(f"Cannot write {path}: {error.strerror}.")
-
-
-def _split(text: str | None) -> list[str]:
-    return [part.strip() for part in (text or "").split(",") if part.strip()]
-
-
-def _parse_count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise ValueError(f"--tokens takes positive whole numbers, not {text}.")
-    return int(text)

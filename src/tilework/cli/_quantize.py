@@ -17,8 +17,8 @@ def quantize(
     text: Annotated[Path, typer.Option(help="A UTF-8 file of text like that which the model will see.")],
     scheme: Annotated[str, typer.Option(help="int8, fp8 or fp8-block.")] = "int8",
     smooth: Annotated[bool, typer.Option(help="Move outliers into the weights before rounding.")] = True,
-    alpha: Annotated[float, typer.Option(help="The share of an outlier that moves, from 0 to 1.")] = 0.5,
-    max_tokens: Annotated[int, typer.Option(min=32, max=2**24, help="How much of the text to use.")] = 16384,
+    alpha: Annotated[float, typer.Option(help="The share of an outlier that moves, from 0 to 1.")] = 0.7,
+    max_tokens: Annotated[int, typer.Option(min=32, max=2**24, help="How much of the text to use.")] = 8192,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model saved earlier.")] = False,
     device: DeviceOption = None,
 ) -> None:

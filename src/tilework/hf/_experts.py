@@ -13,7 +13,9 @@ class ModelExperts(Experts):
 
     def __init__(self, weights: ExpertWeights) -> None:
         self._program = weights.activation
-        super().__init__(**weights._asdict() | {"activation": Program.parse(weights.activation)})
+        arguments = weights._asdict()
+        arguments["activation"] = Program.parse(weights.activation)
+        super().__init__(**arguments)
         self.num_experts = len(weights.down)
 
     def _traced_activation(self) -> str:

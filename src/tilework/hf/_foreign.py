@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from tilework.hf._hook import ExpertsModule
-from tilework.moe.weights import BLOCK, Projection
+from tilework.moe.weights import BLOCK
 from tilework.runtime.buffer import dtype_name
 from tilework.runtime.sizes import ceil_div
 
@@ -27,6 +28,12 @@ _ROLES = {
     "input_linear": "gate_up_proj",
     "output_linear": "down_proj",
 }
+
+
+class _Stored(NamedTuple):
+    weight: torch.Tensor
+    scale: torch.Tensor
+    bias: torch.Tensor | None
 
 
 def take_experts(tensors: Tensors, modules: dict[str, ExpertsModule]) -> dict[str, dict]:
@@ -69,7 +76,10 @@ def _keys_by_layer(tensors: Tensors) -> dict[str | None, Keys]:
     layers: dict[str | None, Keys] = defaultdict(dict)
     for key in tensors:
         if match := next(filter(None, (pattern.search(key) for pattern in _EXPERT_KEYS)), None):
-            place = _ROLES.get(match["role"], match["role"]), match["expert"] and int(match["expert"])
+            place = (
+                _ROLES.get(match["role"], match["role"]),
+                int(match["expert"]) if match["expert"] else None,
+            )
             if (other := layers[_layer_number(key)].setdefault(place, key)) != key:
                 raise ValueError(f"{key} and {other} claim the same place in the model")
     return layers
@@ -79,7 +89,7 @@ def _take_layer(tensors: Tensors, keys: Keys, name: str, module: ExpertsModule) 
     down = module.down_proj.mT if module.is_transposed else module.down_proj
     count, hidden, intermediate = down.shape
 
-    def take(role: str, outputs: int, inputs: int) -> Projection:
+    def take(role: str, outputs: int, inputs: int) -> _Stored:
         if (role, None) in keys:
             key = keys.pop((role, None))
             return _take_projection(tensors, key, (count, outputs, inputs), module.is_transposed)
@@ -108,21 +118,19 @@ def _take_layer(tensors: Tensors, keys: Keys, name: str, module: ExpertsModule) 
     }
 
 
-def _joined(parts: list[Projection], name: str, join: Callable[..., torch.Tensor]) -> Projection:
+def _joined(parts: list[_Stored], name: str, join: Callable[..., torch.Tensor]) -> _Stored:
     if len({(part.scale.shape, part.bias is None) for part in parts}) > 1:
         raise ValueError(f"the experts of {name} differ in the shape of their scales, or in having a bias")
-    return Projection._make(None if each[0] is None else join(each) for each in zip(*parts, strict=True))
+    return _Stored._make(None if each[0] is None else join(each) for each in zip(*parts, strict=True))
 
 
-def _take_projection(
-    tensors: Tensors, key: str, shape: tuple[int, ...], transposed: bool = False
-) -> Projection:
+def _take_projection(tensors: Tensors, key: str, shape: tuple[int, ...], transposed: bool = False) -> _Stored:
     stored = [*shape[:-2], shape[-1], shape[-2]] if transposed else list(shape)
     if list(tensors[key].shape) != stored:
         raise ValueError(f"{key} is {list(tensors[key].shape)}, but the configuration asks for {stored}")
     bias = tensors.pop(key.removesuffix("weight") + "bias" if key.endswith("weight") else f"{key}_bias", None)
     weight, scale = _take_scaled(tensors, key, transposed)
-    return Projection(weight, bias, scale, None)
+    return _Stored(weight, scale, bias)
 
 
 def _take_scaled(tensors: Tensors, key: str, transposed: bool = False) -> tuple[torch.Tensor, torch.Tensor]:

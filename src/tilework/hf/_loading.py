@@ -103,7 +103,7 @@ def _build_without_weights(name: str) -> PreTrainedModel:
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         except OSError:
-            if Path(name, "config.json").is_file():
+            if Path(name, "config.json").is_file() or Path(name).is_file():
                 raise
             config = None
     if config is None:

@@ -43,13 +43,14 @@ def compare(model: PreTrainedModel, windows: Iterable[torch.Tensor], states: lis
             for some, truth in zip(
                 logits.split(_ROWS_AT_ONCE, 1), following.split(_ROWS_AT_ONCE), strict=True
             ):
-                totals += _sums(*some.float().log_softmax(-1), truth).cpu()
+                totals += _sums(some, truth).cpu()
             tokens += len(following)
     kl, agreement, before, after = (totals / tokens).tolist()
     return Quality(tokens, kl, agreement, math.exp(before), math.exp(after))
 
 
-def _sums(before: torch.Tensor, after: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+def _sums(logits: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    before, after = logits.float().log_softmax(-1)
     kl = (before.exp() * (before - after)).sum()
     agreement = (before.argmax(-1) == after.argmax(-1)).sum()
     surprise = (torch.nn.functional.nll_loss(each, truth, reduction="sum") for each in (before, after))

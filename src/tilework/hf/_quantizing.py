@@ -22,8 +22,9 @@ from tilework.moe.calibration import Calibration
 from tilework.moe.quantize import check_settings, quantized
 from tilework.runtime.checks import check_range, check_type
 
+DEFAULT_ALPHA = 0.7  # on Granite, 0.5 lost over half as much again
 FEWEST_TOKENS = 32
-DEFAULT_TOKENS = 16384  # a route for each of 256 experts, 64 times over even at top-1
+DEFAULT_TOKENS = 8192  # at top-8, three quarters of these give each of 256 experts about 200
 CHARACTERS_A_TOKEN = 32  # far above any prose, so that a huge text is not tokenised to its end
 _WINDOW = 512
 _HELD_OUT_SHARE = 4
@@ -46,7 +47,7 @@ def quantize(
     scheme: str = "int8",
     *,
     smooth: bool = True,
-    alpha: float = 0.5,
+    alpha: float = DEFAULT_ALPHA,
     max_tokens: int = DEFAULT_TOKENS,
     overwrite: bool = False,
     device: torch.device | str = "cpu",

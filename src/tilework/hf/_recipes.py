@@ -8,7 +8,7 @@ FORMAT_VERSION = 1
 
 Recipe = dict[str, Any]
 
-_EIGHT_BITS = {"num_bits": [8], "symmetric": [True], "type": ["int", "float"]}
+_EIGHT_BITS: dict[str, list[Any]] = {"num_bits": [8], "symmetric": [True], "type": ["int", "float"]}
 # The first value of each setting is what its absence means.
 _RULES: dict[str, dict[str, list[Any]]] = {
     "fp8": {

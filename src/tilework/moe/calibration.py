@@ -71,9 +71,8 @@ class Calibration:
         device = experts.down.device
         inputs, activations = self.gate_up_peaks.to(device), self.down_peaks.to(device)
         is_fed = (self.tokens >= self.min_tokens).to(device)[:, None]
-        return torch.where(is_fed, inputs, inputs.amax(0)) if per_expert else inputs.amax(
-            0
-        ), activations * is_fed
+        shared = inputs.amax(0)
+        return torch.where(is_fed, inputs, shared) if per_expert else shared, activations * is_fed
 
     def _observe_one(self, experts: ExpertWeights, expert: int, x: torch.Tensor) -> None:
         projected = gemm(x, experts.gate_up[expert].mT).float()

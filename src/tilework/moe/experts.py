@@ -101,7 +101,8 @@ class Experts(torch.nn.Module):
         smooth a token alike, so that it is quantised once, unless `per_expert`.
         """
         tensors = quantized(self.traced(), scheme, stats, alpha, per_expert)._asdict()
-        return Experts(**tensors | {"activation": self.activation})
+        tensors["activation"] = self.activation
+        return Experts(**tensors)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         if self.down_scale is None:

@@ -69,7 +69,8 @@ def weighted(accumulator: tl.tensor, weight: tl.tensor) -> tl.tensor:
 @triton.jit
 def combine_kernel(
     weighted_routes: Matrix,
-    sorted_rows: tl.tensor,
+    places: tl.tensor,
+    limit: tl.tensor,
     shared: tl.tuple,
     out: Matrix,
     hidden: tl.tensor,
@@ -78,7 +79,10 @@ def combine_kernel(
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Add a token's routes in the order of their slots, then the shared experts, so the bits never vary."""
+    """Add a token's routes in the order of their slots, then the shared experts, so the bits never vary.
+
+    `places` has each route's sorted row or, without a sort, its expert. One outside `[0, limit)` was skipped.
+    """
     await_previous_kernel(OVERLAP)
     blocks = tl.cdiv(hidden, WIDTH)
     token = tl.program_id(0) // blocks
@@ -86,10 +90,10 @@ def combine_kernel(
     total = tl.zeros((WIDTH,), tl.float32)
     for slot in tl.range(K, loop_unroll_factor=8):
         route = token * K + slot
-        row = tl.load(sorted_rows + route)
-        # A skipped route has no sorted row. Whatever is read in its place is dropped.
+        row = tl.load(places + route)
+        # Whatever is read for a skipped route is dropped. A mask would make this load wait for the other.
         source = addresses(weighted_routes, route if SCATTERED else tl.maximum(row, 0), columns)
-        total += tl.where(row >= 0, tl.load(source, columns < hidden).to(tl.float32), 0.0)
+        total += tl.where((row >= 0) & (row < limit), tl.load(source, columns < hidden).to(tl.float32), 0.0)
     if shared is not None:
         for place in tl.static_range(len(shared)):
             total += tl.load(shared[place] + tl.cast(token, tl.int64) * hidden + columns, columns < hidden)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from tilework.moe.defaults import choose_moe_policy
 from tilework.moe.experts import Experts
 from tilework.moe.plan import layer_launches
-from tilework.moe.policy import MoePolicy, choose_moe_policy
+from tilework.moe.policy import MoePolicy
 from tilework.moe.problem import GivenRoutesProblem, LogitsProblem
 from tilework.moe.twin import fused_moe_on_cpu, moe_layer_on_cpu
 from tilework.moe.weights import ExpertWeights, unstacked
@@ -32,6 +33,7 @@ def fused_moe(
     *,
     expert_mask: torch.Tensor | None = None,
     shared: Experts | None = None,
+    batch_invariant: bool = False,
     policy: MoePolicy | None = None,
 ) -> torch.Tensor:
     """For each token of `x` [..., hidden], sum `weights[slot] * expert[ids[slot]](token)` over its slots.
@@ -40,10 +42,19 @@ def fused_moe(
 
     With `expert_mask`, ids count all of its experts, `experts` holds the enabled ones in order, and routes to
     the others are skipped. Every token also visits each of the `shared` experts, with weight 1.
+
+    With `batch_invariant`, a token's bits depend neither on its neighbours nor on their number.
     """
     check_type("experts", experts, Experts)
     return run_experts(
-        x, experts.traced(), weights, ids, expert_mask=expert_mask, shared=shared, policy=policy
+        x,
+        experts.traced(),
+        weights,
+        ids,
+        expert_mask=expert_mask,
+        shared=shared,
+        batch_invariant=batch_invariant,
+        policy=policy,
     )
 
 
@@ -56,11 +67,12 @@ def run_experts(
     expert_mask: torch.Tensor | None = None,
     expert_map: torch.Tensor | None = None,
     shared: Experts | None = None,
+    batch_invariant: bool = False,
     policy: MoePolicy | None = None,
 ) -> torch.Tensor:
     """`fused_moe` for experts that live in someone else's module."""
     arguments = (
-        *_layer_arguments(x, experts, shared, expert_mask),
+        *_layer_arguments(x, experts, shared, expert_mask, batch_invariant),
         as_rows("weights", weights).contiguous(),
         as_rows("ids", ids),
         as_vector("expert_map", expert_map),
@@ -84,20 +96,26 @@ def moe_layer(
     scale: float = 1.0,
     expert_mask: torch.Tensor | None = None,
     shared: Experts | None = None,
+    batch_invariant: bool = False,
     policy: MoePolicy | None = None,
 ) -> torch.Tensor:
     """`fused_moe(x, experts, *route(logits, k, ...))`, with the routing fused into the sort."""
     check_type("experts", experts, Experts)
     routing = routing_arguments(logits, k, score, renormalize, bias, groups, keep_groups, scale)
-    arguments = (*_layer_arguments(x, experts.traced(), shared, expert_mask), *routing)
+    arguments = (*_layer_arguments(x, experts.traced(), shared, expert_mask, batch_invariant), *routing)
     check_shape("logits", logits, (*x.shape[:-1], "experts"))
     return call_on_rows(_MOE_LAYER, arguments, x.shape[:-1], None, policy)[0]
 
 
 def _layer_arguments(
-    x: torch.Tensor, experts: ExpertWeights, shared: Experts | None, expert_mask: torch.Tensor | None
+    x: torch.Tensor,
+    experts: ExpertWeights,
+    shared: Experts | None,
+    expert_mask: torch.Tensor | None,
+    batch_invariant: bool,
 ) -> tuple[Any, ...]:
     """A LayerProblem's fields."""
     check_type("shared", shared, Experts, optional=True)
+    check_type("batch_invariant", batch_invariant, bool)
     shared_fields = _NO_SHARED if shared is None or not len(shared.down) else unstacked(shared.traced())
-    return as_rows("x", x), *experts, *shared_fields, as_vector("expert_mask", expert_mask)
+    return as_rows("x", x), *experts, *shared_fields, as_vector("expert_mask", expert_mask), batch_invariant

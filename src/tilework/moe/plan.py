@@ -20,8 +20,10 @@ from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.quant.plan import quant_launches
 from tilework.ops.quant.policy import QuantPolicy, choose_quant_policy
 from tilework.ops.routing.plan import routing_arguments, routing_launches, routing_notes
+from tilework.ops.routing.policy import RoutingPolicy
 from tilework.ops.sorting.epilogue import CompactLayout, write_compact
 from tilework.ops.sorting.plan import compact_layout, counting_launches, placing_launches, sorting_arguments
+from tilework.ops.sorting.policy import SortingPolicy
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div
@@ -29,64 +31,90 @@ from tilework.tile.window import matrix
 
 
 def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterator[Launch]:
+    policy.check_against(problem, gpu)
+    is_sorted = policy.sorting is not None
     layout = compact_layout(problem.sort, problem.experts, policy.gate_up.tile_m)
-    yield from _route_and_sort(problem, policy, gpu, layout)
+    routing = [launch for launch in _route_and_sort(problem, policy, gpu, layout) if launch.blocks > 0]
+    yield from routing
     if problem.experts:
-        k, capacity = max(problem.sort.ids.shape[1], 1), Varying(layout.tiles.entries.shape[0])
-        by_expert = problem.routed.first.smooths_by_expert
-        tiles = SortedTiles(layout.tiles, layout.numbers, capacity, k) if by_expert else None
-        yield from _launches(gate_up_step(problem), policy.quantize_tokens, policy.gate_up, gpu, tiles)
-        yield from _launches(
-            down_step(problem, policy.scatter), policy.quantize_activations, policy.down, gpu
-        )
-    for gate_up, down in shared_steps(problem):
-        yield from _launches(gate_up, None, policy.shared_gate_up, gpu)
-        yield from _launches(down, None, policy.shared_down, gpu)
+        gate_up = gate_up_step(problem, is_sorted, policy.read_ahead)
+        down = down_step(problem, is_sorted, policy.scatter)
+        if problem.routed.first.smooths_by_expert:
+            yield from _quantize_routes(gate_up, policy.quantize_tokens, gpu, layout)
+        else:  # the tokens' codes do not depend on their routes
+            yield from _quantize(gate_up, policy.quantize_tokens, gpu, beside=bool(routing))
+        yield from _multiply(gate_up, policy.gate_up, gpu)
+        yield from _quantize(down, policy.quantize_activations, gpu)
+        yield from _multiply(down, policy.down, gpu)
+    for steps in shared_steps(problem):
+        for step, gemm in zip(steps, (policy.shared_gate_up, policy.shared_down), strict=True):
+            yield from _quantize(step, None, gpu)
+            yield from _multiply(step, gemm, gpu)
     yield _combine(problem, policy, gpu, layout)
 
 
-def _launches(
-    step: Step, quant: QuantPolicy | None, gemm: GemmPolicy | None, gpu: Gpu, tiles: SortedTiles | None = None
-) -> Iterator[Launch]:
+def _quantize(step: Step, policy: QuantPolicy | None, gpu: Gpu, beside: bool = False) -> Iterator[Launch]:
     if work := step.quantization:
-        quant = quant or choose_quant_policy(work, gpu)
-        if tiles is None:
-            yield from quant_launches(work, quant, gpu)
-        else:
-            work = replace(work, rows=tiles.capacity * tiles.table.height)
-            yield from quant_launches(work, quant, gpu, rows_of_tiles, tiles)
-    yield from product_launches(step.product, gemm or choose_gemm_policy(step.product, gpu), gpu)
+        yield from quant_launches(work, policy or choose_quant_policy(work, gpu), gpu, beside=beside)
+
+
+def _quantize_routes(
+    step: Step, policy: QuantPolicy | None, gpu: Gpu, layout: CompactLayout
+) -> Iterator[Launch]:
+    """Each route gets codes of its own, smoothed for its expert."""
+    if work := step.quantization:
+        capacity, k = layout.tiles.entries.shape[0], max(work.rows // max(work.x.shape[0], 1), 1)
+        tiles = SortedTiles(layout.tiles, layout.numbers, Varying(capacity), k)
+        policy = policy or choose_quant_policy(work, gpu)
+        work = replace(work, rows=capacity * layout.tiles.height)
+        yield from quant_launches(work, policy, gpu, rows_of_tiles, tiles)
+
+
+def _multiply(step: Step, policy: GemmPolicy | None, gpu: Gpu) -> Iterator[Launch]:
+    return product_launches(step.product, policy or choose_gemm_policy(step.product, gpu), gpu)
 
 
 def _route_and_sort(
     problem: LayerProblem, policy: MoePolicy, gpu: Gpu, layout: CompactLayout
 ) -> Iterator[Launch]:
     sort, sorting, routing = problem.sort, policy.sorting, policy.routing
-    if not isinstance(problem, LogitsProblem):
-        yield from counting_launches(sort, sorting, gpu)
-    elif routing is None:
-        raise ValueError("policy.routing is None, but moe_layer routes; take a Policy from tw.explain.")
-    elif routing.rows * problem.k != sorting.chunk or sorting.pipeline == "recount":
-        yield from routing_launches(problem.routing, routing, gpu)
-        yield from counting_launches(sort, sorting, gpu)
-    else:
-        blocks = ceil_div(problem.tokens, routing.rows)
-        overlap = policy.gate_up.overlap
-        arguments = routing_arguments(problem.routing, routing, gpu) | sorting_arguments(sort, sorting)
-        if blocks == 1:
-            arguments |= {"chunks": None}
-        yield Launch(
-            "top-k and sort" if blocks == 1 else "top-k and count",
-            route_and_sort_kernel,
-            blocks,
-            arguments | {"layout": layout if blocks == 1 else None, "OVERLAP": overlap},
-            routing.warps,
-            overlap=overlap,
-            notes=routing_notes(problem.routing, routing),
-        )
-        if blocks <= 1:
+    if isinstance(problem, LogitsProblem) and routing is not None:
+        if sorting is not None and _fuses(problem, routing, sorting):
+            yield _fused_routing(problem, routing, sorting, policy.gate_up.overlap, gpu, layout)
+            if problem.tokens > routing.rows:
+                yield from placing_launches(sort, sorting, gpu, layout, write_compact)
             return
-    yield from placing_launches(sort, sorting, gpu, layout, write_compact)
+        yield from routing_launches(problem.routing, routing, gpu)
+    if sorting is not None:
+        yield from counting_launches(sort, sorting, gpu)
+        yield from placing_launches(sort, sorting, gpu, layout, write_compact)
+
+
+def _fuses(problem: LogitsProblem, routing: RoutingPolicy, sorting: SortingPolicy) -> bool:
+    fits = routing.rows * problem.k == sorting.chunk and sorting.pipeline != "recount"
+    return fits and not problem.batch_invariant  # another kernel might add a row's weights in another order
+
+
+def _fused_routing(
+    problem: LogitsProblem,
+    routing: RoutingPolicy,
+    sorting: SortingPolicy,
+    overlap: bool,
+    gpu: Gpu,
+    layout: CompactLayout,
+) -> Launch:
+    blocks = ceil_div(problem.tokens, routing.rows)
+    arguments = routing_arguments(problem.routing, routing, gpu) | sorting_arguments(problem.sort, sorting)
+    arguments |= {"chunks": None, "layout": layout} if blocks == 1 else {"layout": None}
+    return Launch(
+        "top-k and sort" if blocks == 1 else "top-k and count",
+        route_and_sort_kernel,
+        blocks,
+        arguments | {"OVERLAP": overlap},
+        routing.warps,
+        overlap=overlap,
+        notes=routing_notes(problem.routing, routing),
+    )
 
 
 def _combine(problem: LayerProblem, policy: MoePolicy, gpu: Gpu, layout: CompactLayout) -> Launch:
@@ -96,12 +124,13 @@ def _combine(problem: LayerProblem, policy: MoePolicy, gpu: Gpu, layout: Compact
     width = 8 * gpu.lanes * warps
     arguments = {
         "weighted_routes": matrix(weighted_routes(problem)),
-        "sorted_rows": layout.rows,
+        "places": layout.rows if policy.sorting else problem.sort.ids,
+        "limit": Varying(problem.sort.routes if policy.sorting else problem.experts),
         "shared": tuple(shared_outputs(problem)) or None,
         "out": matrix(problem.outputs[0]),
         "hidden": hidden,
         "K": problem.sort.ids.shape[1],
-        "SCATTERED": policy.scatter,
+        "SCATTERED": policy.scatter or not policy.sorting,
         "WIDTH": width,
         "OVERLAP": policy.down.overlap,
     }

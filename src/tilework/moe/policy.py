@@ -3,21 +3,13 @@
 from dataclasses import dataclass
 
 from tilework.moe.problem import LayerProblem, LogitsProblem
-from tilework.moe.products import down_step, gate_up_step, shared_steps
-from tilework.ops.gemm.defaults import choose_gemm_policy, tile_height
 from tilework.ops.gemm.policy import GemmPolicy
-from tilework.ops.quant.policy import QuantPolicy, choose_quant_policy
-from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
-from tilework.ops.routing.problem import RoutingProblem
-from tilework.ops.sorting.policy import SortingPolicy, choose_sorting_policy, policy_for_counted_chunks
+from tilework.ops.quant.policy import QuantPolicy
+from tilework.ops.routing.policy import RoutingPolicy
+from tilework.ops.sorting.policy import SortingPolicy
 from tilework.runtime.checks import check_type
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.policy import Policy
-from tilework.runtime.sizes import clamp, power_of_two
-
-# Ranking compares all pairs of a chunk's routes, which stays under a microsecond up to here.
-_FUSED_CHUNK = 128
-_MOST_COUNTS_A_ROUTE = 8  # each chunk has a histogram, so short chunks of many experts would waste memory
 
 
 @dataclass(frozen=True)
@@ -25,7 +17,7 @@ class MoePolicy(Policy):
     """Routing fuses with the sort when its block's routes are the sort's chunk."""
 
     routing: RoutingPolicy | None  # None for `fused_moe`, which is given its routes
-    sorting: SortingPolicy
+    sorting: SortingPolicy | None  # None for one token, whose routes need no sort
     gate_up: GemmPolicy
     down: GemmPolicy
     scatter: bool = True  # the second product scatters its rows; otherwise the final sum gathers them
@@ -33,10 +25,11 @@ class MoePolicy(Policy):
     shared_down: GemmPolicy | None = None
     quantize_tokens: QuantPolicy | None = None  # for 8-bit experts
     quantize_activations: QuantPolicy | None = None
+    read_ahead: int = 0  # bytes of `down` that the first product asks L2 for as it ends
 
     def check(self) -> None:
         check_type("routing", self.routing, RoutingPolicy, optional=True)
-        check_type("sorting", self.sorting, SortingPolicy)
+        check_type("sorting", self.sorting, SortingPolicy, optional=True)
         check_type("gate_up", self.gate_up, GemmPolicy)
         check_type("down", self.down, GemmPolicy)
         check_type("scatter", self.scatter, bool)
@@ -44,44 +37,24 @@ class MoePolicy(Policy):
         check_type("shared_down", self.shared_down, GemmPolicy, optional=True)
         check_type("quantize_tokens", self.quantize_tokens, QuantPolicy, optional=True)
         check_type("quantize_activations", self.quantize_activations, QuantPolicy, optional=True)
+        check_type("read_ahead", self.read_ahead, int)
         if self.gate_up.tile_m != self.down.tile_m:
             raise ValueError(
                 f"tile_m is {self.gate_up.tile_m} in gate_up and {self.down.tile_m} in down; "
                 "they share one table of tiles, so make them equal."
             )
 
+    def check_against(self, problem: LayerProblem, gpu: Gpu) -> None:
+        if isinstance(problem, LogitsProblem) and self.routing is None:
+            raise ValueError("policy.routing is None, but moe_layer routes; take a Policy from tw.explain.")
+        if self.sorting is None and not can_skip_sort(problem):
+            raise ValueError("policy.sorting is None, but this call needs its routes sorted; give it one.")
+        if self.read_ahead and gpu.capability < 90:
+            raise ValueError(f"policy asks for read_ahead, which {gpu.name} lacks; use read_ahead=0.")
 
-def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
+
+def can_skip_sort(problem: LayerProblem) -> bool:
+    """One token's routes share no expert, so each can be a tile, if its id is the expert's place as it is."""
     sort = problem.sort
-    routing, sorting = None, choose_sorting_policy(sort, gpu)
-    if isinstance(problem, LogitsProblem):
-        routing = _choose_fused_routing(problem.routing, gpu)
-        chunk = routing.rows * problem.k
-        if chunk <= _FUSED_CHUNK and (problem.tokens <= 16 or sort.bins <= _MOST_COUNTS_A_ROUTE * chunk):
-            sorting = policy_for_counted_chunks(sort, chunk)
-        else:
-            routing = choose_routing_policy(problem.routing, gpu)
-    among = sort.experts if sort.renumber is None else sort.renumber.numel
-    tile_m = tile_height(sort.routes, among, problem.down.dtype, most=problem.tokens)
-    steps = gate_up_step(problem), down_step(problem, scatter=False)
-    gate_up, down = (choose_gemm_policy(step.product, gpu, tile_m) for step in steps)
-    scatter = down.pipeline != "hopper"  # which stores by the copy engine, and that cannot scatter
-    shared = [choose_gemm_policy(step.product, gpu) for pair in shared_steps(problem)[:1] for step in pair]
-    shared_gate_up, shared_down = shared or (None, None)
-    tokens, activations = (work and choose_quant_policy(work, gpu) for work, _ in steps)
-    return MoePolicy(
-        routing, sorting, gate_up, down, scatter, shared_gate_up, shared_down, tokens, activations
-    )
-
-
-def _choose_fused_routing(routing: RoutingProblem, gpu: Gpu) -> RoutingPolicy:
-    """As many rows as fill a chunk and still leave each lane few logits."""
-    pipeline = choose_routing_policy(routing, gpu).pipeline
-    width = power_of_two(routing.experts)
-    rows = max(1, min(_FUSED_CHUNK // power_of_two(routing.k), 8192 // width))
-    # Three size classes, so that a few tokens do not pay for a full block.
-    rows = min(rows, 1 if routing.tokens == 1 else 16 if routing.tokens <= 16 else rows)
-    warps = clamp(rows * width // 128, 1 if rows == 1 else 4, 8)
-    if pipeline == "warp_per_row":
-        warps = min(warps, rows)
-    return RoutingPolicy(pipeline, rows, warps)
+    is_direct = sort.enabled is None and sort.renumber is None and sort.ids.strides[1] == 1
+    return problem.tokens == 1 and is_direct and not problem.routed.first.smooths_by_expert

@@ -45,6 +45,7 @@ class LayerProblem(Problem):
     shared_gate_up_smooth: tuple[Buffer, ...]
     shared_down_smooth: tuple[Buffer, ...]
     expert_mask: Buffer | None
+    batch_invariant: bool
 
     def __post_init__(self) -> None:
         self._check_experts(self.routed, "")

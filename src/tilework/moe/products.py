@@ -11,12 +11,12 @@ import torch
 from tilework.moe.kernel import weighted
 from tilework.moe.problem import LayerProblem
 from tilework.moe.weights import BLOCK, ExpertWeights, Projection
-from tilework.ops.gemm.product import BlockScale, Product, Term
+from tilework.ops.gemm.product import BlockScale, Product, Term, Upcoming
 from tilework.ops.quant.problem import Quantization, groups_in
 from tilework.ops.sorting.plan import sorted_routes
 from tilework.pointwise import Program, device_function
 from tilework.pointwise.builder import Builder, Value
-from tilework.runtime.buffer import Buffer
+from tilework.runtime.buffer import VECTOR_BYTES, Buffer
 
 
 class Step(NamedTuple):
@@ -24,18 +24,18 @@ class Step(NamedTuple):
     product: Product
 
 
-def gate_up_step(problem: LayerProblem) -> Step:
+def gate_up_step(problem: LayerProblem, is_sorted: bool = True, read_ahead: int = 0) -> Step:
     """Gathers each route's token as it loads, and activates before it stores."""
     sort, experts = problem.sort, problem.routed
     tokens = Term.of(problem.x, gather=max(sort.ids.shape[1], 1))
     dense = _gate_up("gate and up", experts, sort.routes, tokens, _activations(problem))
-    product = replace(dense, grouped=True, routes=sorted_routes(sort))
+    product = replace(_by_experts(dense, problem, is_sorted), upcoming=_upcoming(problem, read_ahead))
     if experts.first.smooths_by_expert:  # each route then has codes of its own, which are written in order
         return _step(replace(product, a=Term.of(problem.x)), experts.first, sort.routes)
     return _step(product, experts.first, problem.tokens)
 
 
-def down_step(problem: LayerProblem, scatter: bool = True) -> Step:
+def down_step(problem: LayerProblem, is_sorted: bool = True, scatter: bool = True) -> Step:
     """Weights each route in fp32, and stores it at its own number if `scatter`, or else in sorted order."""
     sort = problem.sort
     weight_column = problem.route_weights.view((sort.routes, 1), (1, 0))
@@ -48,10 +48,10 @@ def down_step(problem: LayerProblem, scatter: bool = True) -> Step:
         biases=_biases(problem.down_bias),
         function=weighted,
         operands=(Term.of(weight_column, gather=1),),
-        grouped=True,
-        routes=sorted_routes(sort),
     )
-    return _step(product, problem.routed.second._replace(smooth=None), sort.routes)
+    return _step(
+        _by_experts(product, problem, is_sorted), problem.routed.second._replace(smooth=None), sort.routes
+    )
 
 
 def shared_steps(problem: LayerProblem) -> list[tuple[Step, Step]]:
@@ -76,6 +76,24 @@ def shared_outputs(problem: LayerProblem) -> list[Buffer]:
 
 def weighted_routes(problem: LayerProblem) -> Buffer:
     return Buffer.dense("weighted_routes", (problem.sort.routes, problem.down.shape[1]), problem.x.dtype)
+
+
+def _by_experts(product: Product, problem: LayerProblem, is_sorted: bool) -> Product:
+    if is_sorted:
+        return replace(product, grouped=True, routes=sorted_routes(problem.sort))
+    return replace(product, grouped=True, row_groups=problem.sort.ids)
+
+
+def _upcoming(problem: LayerProblem, read_ahead: int) -> Upcoming | None:
+    down, size = problem.down, problem.down.dtype.itemsize
+    experts, hidden, intermediate = down.shape
+    is_dense = down.strides[1:] in ((intermediate, 1), (1, hidden))
+    if not (read_ahead and is_dense and down.aligned and down.strides[0] * size % VECTOR_BYTES == 0):
+        return None
+    touched = max(min(problem.sort.routes, experts), 1)
+    return Upcoming(
+        down, min(abs(read_ahead) // touched, hidden * intermediate * size) * (1 if read_ahead > 0 else -1)
+    )
 
 
 def _gate_up(name: str, experts: ExpertWeights, rows: int, a: Term, out: Term) -> Product:

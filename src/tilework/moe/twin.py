@@ -26,9 +26,18 @@ def fused_moe_on_cpu(
     weights: torch.Tensor,
     ids: torch.Tensor,
     expert_mask: torch.Tensor | None,
+    batch_invariant: bool,
     expert_map: torch.Tensor | None = None,
     **fields: Any,
 ) -> None:
+    if batch_invariant:
+        # PyTorch orders a matmul's sums by its sizes and its alignment, so each token goes alone, as a copy.
+        for token in range(len(x)):
+            row, shares, chosen = (each[token].clone()[None] for each in (x, weights, ids))
+            fused_moe_on_cpu(
+                [out[0][token, None]], row, shares, chosen, expert_mask, False, expert_map, **fields
+            )
+        return
     numbers = expert_map if expert_mask is None else local_numbers(expert_mask)
     routed = ExpertWeights._make(_routed_fields(fields))
     total = _sum_routes(x, routed, weights, ids if numbers is None else renumbered(ids, numbers))
@@ -41,7 +50,12 @@ def fused_moe_on_cpu(
 def moe_layer_on_cpu(out: Sequence[torch.Tensor], logits: torch.Tensor, k: int, **arguments: Any) -> None:
     weights = logits.new_empty(len(logits), k, dtype=torch.float32)
     ids = logits.new_empty(len(logits), k, dtype=torch.int32)
-    route_on_cpu((weights, ids), logits, k, **{name: arguments.pop(name) for name in _ROUTING_KEYWORDS})
+    rule = {name: arguments.pop(name) for name in _ROUTING_KEYWORDS}
+    if arguments["batch_invariant"]:
+        for token in range(len(logits)):
+            route_on_cpu((weights[token, None], ids[token, None]), logits[token, None].clone(), k, **rule)
+    else:
+        route_on_cpu((weights, ids), logits, k, **rule)
     fused_moe_on_cpu(out, weights=weights, ids=ids, **arguments)
 
 

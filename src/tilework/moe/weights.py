@@ -25,7 +25,7 @@ class Projection(NamedTuple):
     @property
     def group_size(self) -> int | None:
         """An input is quantised in groups where the weight's scale changes along it."""
-        return BLOCK if self.scale.ndim == 3 and self.scale.shape[2] > 1 else None
+        return BLOCK if self.scale is not None and self.scale.ndim == 3 and self.scale.shape[2] > 1 else None
 
     @property
     def smooths_by_expert(self) -> bool:
@@ -114,7 +114,7 @@ def unstacked(experts: ExpertWeights | None) -> list[Any]:
     if experts is None:
         return [[], [], "", False, False, *([] for _ in TENSORS[2:])]
 
-    def split(tensor: torch.Tensor | None) -> list[torch.Tensor]:
+    def split(tensor: Described) -> list[torch.Tensor]:
         if tensor is None:
             return []
         return [tensor] * experts.down.shape[0] if tensor.ndim == 1 else list(tensor.split(1))

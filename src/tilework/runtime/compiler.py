@@ -29,12 +29,12 @@ _KERNELS: dict[tuple[Any, ...], Any] = {}
 
 def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None) -> Any:
     """Return Triton's CompiledKernel. One is loaded onto a single device, so each device gets its own."""
-    signature = _Signature(launch)
-    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
-    if launch.overlap:
-        options["launch_pdl"] = True
-    key = (launch.kernel, signature.key(), *options.items(), gpu.arch, device)
+    key = (*kernel_key(launch, gpu), device)
     if key not in _KERNELS:
+        signature = _Signature(launch)
+        options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
+        if launch.overlap:
+            options["launch_pdl"] = True
         source_type = GluonASTSource if launch.kernel.is_gluon() else ASTSource
         source = source_type(launch.kernel, signature.types, signature.constants, signature.hints)
         _KERNELS.setdefault(key, triton.compile(source, target=_target(gpu), options=options))
@@ -47,11 +47,16 @@ def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None)
     return kernel
 
 
+def kernel_key(launch: Launch, gpu: Gpu) -> tuple[Any, ...]:
+    """Launches with equal keys run the same compiled kernel."""
+    return launch.kernel, _Signature(launch).key(), launch.warps, launch.stages, launch.overlap, gpu.arch
+
+
 def compiled_kernel_count() -> int:
     return len(_KERNELS)
 
 
-def make_descriptor(tensor_map: TensorMap, tensor: torch.Tensor) -> Any:
+def make_descriptor(tensor_map: TensorMap, tensor: Any) -> Any:
     view = tensor_map.buffer
     box = (tensor, list(view.shape), list(view.strides), list(tensor_map.block))
     return TensorDescriptor(*box) if tensor_map.layout is None else GluonDescriptor(*box, tensor_map.layout)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_observed() -> bool:
@@ -25,7 +25,7 @@ def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether their memory is all that there is to them."""
     records = torch.is_grad_enabled()
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
+        if type(tensor) not in PLAIN_TYPES or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
             return False
         if records and tensor.requires_grad:
             return False

@@ -36,6 +36,16 @@ def rehearse(function: Callable[..., Any], *args: Any) -> None:
         call.operator.check(*call.arguments)
 
 
+def problem_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = _first_call(function, *args, **kwargs)
+    return call.operator.problem(*call.arguments)
+
+
+def stage(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Plan, dict[str, torch.Tensor]]:
+    call = _first_call(function, *args, **kwargs)
+    return call.operator.stage(*call.arguments)
+
+
 class _Call(Exception):
     def __init__(self, operator: Operator, arguments: tuple[Any, ...]) -> None:
         self.operator, self.arguments = operator, arguments

@@ -77,3 +77,8 @@ def gpu_of(device: torch.device) -> Gpu | None:
     else:
         arch, shared_bytes = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
     return Gpu(facts.name, arch, facts.multi_processor_count, shared_bytes, facts.warp_size)
+
+
+def current_stream(device: torch.device) -> int:
+    """Its handle, without the microseconds that making a `torch.cuda.Stream` takes."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0

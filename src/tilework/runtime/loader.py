@@ -1,9 +1,9 @@
-"""Turn a Launch into a function of the call's tensors."""
+"""Turn a Launch into a function of the call's addresses."""
 
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -14,8 +14,12 @@ from tilework.runtime.compiler import compile_launch, like, make_descriptor, ord
 from tilework.runtime.gpu import INTERPRETED, Gpu
 from tilework.runtime.launch import Launch, TensorMap, Varying, buffers_in
 
-Tensors = Mapping[str, torch.Tensor]
-Runner = Callable[[Tensors], None]
+# By name, each Buffer's address; for the interpreter, its tensor. Given a tensor, Triton's launcher would ask
+# the driver about it.
+Places = Mapping[str, Any]
+Runner = Callable[[Places, int], None]  # also takes the stream
+
+_CACHED_DESCRIPTORS = 256  # of a launch: one for each layer that shares its Plan
 
 
 def load(launch: Launch, gpu: Gpu, device: torch.device) -> Runner:
@@ -27,34 +31,47 @@ def load(launch: Launch, gpu: Gpu, device: torch.device) -> Runner:
         return functools.partial(_interpret, launch, arguments)
     start = compile_launch(launch, gpu, device)[launch.blocks, 1, 1]
     bind = _binder(arguments)
-    return lambda tensors: start(*bind(tensors))
+    return lambda places, stream: start(*bind(places), stream=stream)
 
 
-def _binder(values: Sequence[Any]) -> Callable[[Tensors], tuple[Any, ...]]:
+def _binder(values: Sequence[Any]) -> Callable[[Places], tuple[Any, ...]]:
     """Only the arguments that hold a Buffer are visited on each call."""
     holes = [(place, _filler(value)) for place, value in enumerate(values) if buffers_in(value)]
     template = list(values)
 
-    def bind(tensors: Tensors) -> tuple[Any, ...]:
+    def bind(places: Places) -> tuple[Any, ...]:
         filled = template.copy()
         for place, fill in holes:
-            filled[place] = fill(tensors)
+            filled[place] = fill(places)
         return tuple(filled)
 
     return bind
 
 
-def _filler(value: Any) -> Callable[[Tensors], Any]:
+class _Memory(NamedTuple):
+    """All that a descriptor asks of a tensor. It keeps none alive."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _filler(value: Any) -> Callable[[Places], Any]:
     if isinstance(value, tuple):
         return _binder(value)
-    if isinstance(value, TensorMap):
-        return lambda tensors: make_descriptor(value, tensors[value.buffer.name])
-    # Given a tensor instead of an address, the launcher would ask the driver about it.
-    tensor_of = operator.itemgetter(value.name)
-    return lambda tensors: tensor_of(tensors).data_ptr()
+    if not isinstance(value, TensorMap):
+        return operator.itemgetter(value.name)
+
+    @functools.lru_cache(_CACHED_DESCRIPTORS)
+    def descriptor_at(address: int) -> Any:
+        return make_descriptor(value, _Memory(address, value.buffer.dtype))
+
+    return lambda places: descriptor_at(places[value.buffer.name])
 
 
-def _interpret(launch: Launch, arguments: Sequence[Any], tensors: Tensors) -> None:
+def _interpret(launch: Launch, arguments: Sequence[Any], tensors: Places, stream: int) -> None:
     def bound(value: Any) -> Any:
         if isinstance(value, tuple):
             return like(value, map(bound, value))

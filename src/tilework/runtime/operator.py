@@ -9,7 +9,7 @@ import torch
 
 from tilework.runtime.buffer import VECTOR_BYTES, Buffer
 from tilework.runtime.checks import check_dtype, check_separate_elements, check_shape, check_type
-from tilework.runtime.dispatch import are_plain, is_observed
+from tilework.runtime.dispatch import PLAIN_TYPES, are_plain, is_observed
 from tilework.runtime.gpu import Gpu, gpu_of
 from tilework.runtime.gradients import refuse_gradients, refuse_tangents
 from tilework.runtime.launch import Launch, buffers_in
@@ -59,14 +59,22 @@ class Operator:
         self._prepare = functools.lru_cache(_CACHED_CALLS)(self._prepare_anew)
         self._fields = [(field.name, _SCHEMA_TYPES[field.type]) for field in dataclasses.fields(problem)]
         self._names = [name for name, _ in self._fields[1:]]  # all but `out`
+        self._compound_fields = [
+            (place, name, kind)
+            for place, (name, kind) in enumerate(self._fields)
+            if kind.startswith("Tensor") or kind == "int[]"
+        ]
         self._register()
 
     def __call__(self, *arguments: Any, policy: Policy | None = None, out: Tensors = ()) -> Tensors:
         """`arguments` follow the Problem's fields."""
         check_type("policy", policy, self.policy_type, optional=True)
         text = "" if policy is None else policy.text
-        if not is_observed() and are_plain(_tensors_in((out, *arguments))):
-            return self._run(out, text, *arguments)
+        if not is_observed():
+            tensors: dict[str, torch.Tensor] = {}
+            described = self._describe(out, arguments, tensors, _plain_layout)
+            if are_plain(tensors.values()):
+                return self._run_described(out, text, arguments, described, tensors)
         refuse_tangents(self.name, _tensors_in((out, *arguments)))
         if not out:
             return self._functional(text, *arguments)
@@ -82,6 +90,20 @@ class Operator:
         _, plan = self._prepare(gpu, policy, self._describe(out, arguments, {}))
         assert plan is not None
         return plan
+
+    def problem(self, out: Tensors, policy: str, *arguments: Any) -> Problem:
+        return self._problem(self._describe(out, arguments, {}))
+
+    def stage(self, out: Tensors, policy: str, *arguments: Any) -> tuple[Plan, dict[str, torch.Tensor]]:
+        """A call's Plan and its tensors, results included, for running its launches one by one."""
+        tensors: dict[str, torch.Tensor] = {}
+        described = self._describe(out, arguments, tensors)
+        device = _common_device(tensors)
+        results, plan = self._prepare(gpu_of(device), policy, described)
+        assert plan is not None
+        if not out:
+            _allocate(results, device, tensors)
+        return plan, tensors
 
     def check(self, out: Tensors, policy: str, *arguments: Any) -> None:
         """Raise whatever the call would."""
@@ -118,21 +140,31 @@ class Operator:
 
     def _run(self, out: Tensors, policy: str, *arguments: Any) -> Tensors:
         tensors: dict[str, torch.Tensor] = {}
-        described = self._describe(out, arguments, tensors)
+        return self._run_described(out, policy, arguments, self._describe(out, arguments, tensors), tensors)
+
+    def _run_described(
+        self,
+        out: Tensors,
+        policy: str,
+        arguments: Sequence[Any],
+        described: tuple[Any, ...],
+        tensors: dict[str, torch.Tensor],
+    ) -> Tensors:
         device = _common_device(tensors)
         results, plan = self._prepare(gpu_of(device), policy, described)
         if out:
             self._check_writable(len(out), tensors, plan)
             torch.autograd.graph.increment_version(out)  # a backward pass may have saved one of them
         else:
-            out = [torch.empty(result.shape, dtype=result.dtype, device=device) for result in results]
-            tensors.update((result.name, tensor) for result, tensor in zip(results, out, strict=True))
+            out = _allocate(results, device, tensors)
         if plan is None:
             with torch._C._DisableAutocast():
                 self._twin(out, **dict(zip(self._names, arguments, strict=True)))
-        else:
-            with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        elif device.type == "cuda" and device.index != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
                 plan.run(tensors, device)
+        else:
+            plan.run(tensors, device)
         return out
 
     def _fake(self, out: Tensors, policy: str, *arguments: Any) -> Tensors:
@@ -150,17 +182,18 @@ class Operator:
     ) -> tuple[Any, ...]:
         """All that a Plan depends on, cheap to make and to hash. The tensors go into `tensors`, by name."""
         layout = layout or _layout
-        described: list[Any] = []
-        for (name, kind), value in zip(self._fields, (out, *arguments), strict=True):
-            if isinstance(value, torch.Tensor):
-                tensors[name] = value
-                value = layout(value)
-            elif kind == "Tensor[]" and value:
-                tensors.update((f"{name}[{place}]", tensor) for place, tensor in enumerate(value))
-                value = tuple(map(layout, value))
-            elif isinstance(value, list):
-                value = tuple(value)
-            described.append(value)
+        described: list[Any] = [out, *arguments]
+        for place, name, kind in self._compound_fields:
+            if (value := described[place]) is None:
+                continue
+            if kind == "Tensor[]":
+                for number, tensor in enumerate(value):
+                    tensors[f"{name}[{number}]"] = tensor
+                described[place] = tuple(map(layout, value)) if value else ()
+            elif kind == "int[]":
+                described[place] = tuple(value)
+            else:
+                tensors[name], described[place] = value, layout(value)
         return tuple(described)
 
     def _problem(self, described: tuple[Any, ...]) -> Problem:
@@ -192,6 +225,19 @@ class Operator:
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def _plain_layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """A subclass may have no address, and goes to the dispatcher anyway."""
+    return _layout(tensor) if type(tensor) in PLAIN_TYPES else ()
+
+
+def _allocate(results: Sequence[Buffer], device: torch.device, tensors: dict[str, torch.Tensor]) -> Tensors:
+    out = []
+    for result in results:
+        tensors[result.name] = torch.empty(result.shape, dtype=result.dtype, device=device)
+        out.append(tensors[result.name])
+    return out
 
 
 def _layout_without_address(tensor: torch.Tensor) -> tuple[Any, ...]:

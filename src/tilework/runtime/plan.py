@@ -1,17 +1,20 @@
 """What a call will launch."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.compiler import compile_launch
-from tilework.runtime.gpu import INTERPRETED, Gpu
+from tilework.runtime.gpu import INTERPRETED, Gpu, current_stream
 from tilework.runtime.launch import Launch
-from tilework.runtime.loader import Runner, load
+from tilework.runtime.loader import Places, Runner, load
 from tilework.runtime.policy import Policy
+from tilework.runtime.sizes import ceil_div
 from tilework.runtime.stores import describe_stores
+
+_LINE = 128  # bytes of a cache line, on which each buffer of the workspace starts
 
 
 class Plan:
@@ -23,33 +26,55 @@ class Plan:
         self.operator, self.gpu, self.policy = operator, gpu, policy
         self.launches = tuple(launch for launch in launches if launch.blocks > 0)
         workspace: dict[str, Buffer] = {}
-        for launch in self.launches:
-            for buffer in launch.buffers():
-                if buffer.dtype == torch.float8_e4m3fn and 0 < gpu.capability < 89:
-                    raise TypeError(f"{buffer.name} is float8_e4m3fn, which {gpu.name} lacks; use int8.")
-                if buffer.name not in given:
-                    workspace[buffer.name] = max(workspace.get(buffer.name, buffer), buffer, key=_extent)
+        used = [buffer for launch in self.launches for buffer in launch.buffers()]
+        for buffer in used:
+            if buffer.dtype == torch.float8_e4m3fn and 0 < gpu.capability < 89:
+                raise TypeError(f"{buffer.name} is float8_e4m3fn, which {gpu.name} lacks; use int8.")
+            if buffer.name not in given:
+                workspace[buffer.name] = max(workspace.get(buffer.name, buffer), buffer, key=_extent)
         self.workspace = tuple(workspace.values())
-        self._allocations = [(buffer.name, _extent(buffer), buffer.dtype) for buffer in self.workspace]
+        self._given = [name for name in given if any(name == each.name for each in used)]
+        # The memory that a call takes beyond its inputs and outputs.
+        self.workspace_bytes = 0
+        self._offsets: dict[str, int] = {}
+        for buffer in self.workspace:
+            self._offsets[buffer.name] = self.workspace_bytes
+            self.workspace_bytes += ceil_div(_extent(buffer) * buffer.dtype.itemsize, _LINE) * _LINE
         self._runners: dict[torch.device, list[Runner]] = {}
-
-    @property
-    def workspace_bytes(self) -> int:
-        """The memory that a call takes beyond its inputs and outputs."""
-        return sum(size * dtype.itemsize for _, size, dtype in self._allocations)
 
     def compile(self) -> list[Any]:
         """Triton's compiled kernel for each launch. This needs no GPU."""
         return [compile_launch(launch, self.gpu) for launch in self.launches]
 
-    def run(self, tensors: dict[str, torch.Tensor], device: torch.device) -> None:
-        if device not in self._runners:
-            self._runners[device] = [load(launch, self.gpu, device) for launch in self.launches]
-        # Workspace is taken anew for each call, so streams, threads and CUDA graphs never share any.
-        for name, size, dtype in self._allocations:
-            tensors[name] = torch.empty(size, dtype=dtype, device=device)
-        for runner in self._runners[device]:
-            runner(tensors)
+    def run(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        runners, places, _workspace = self.stage(tensors, device)
+        stream = current_stream(device)
+        for runner in runners:
+            runner(places, stream)
+
+    def stage(
+        self, tensors: Mapping[str, torch.Tensor], device: torch.device
+    ) -> tuple[list[Runner], Places, torch.Tensor | None]:
+        """A runner for each launch, what to give it, and the workspace, to be held until it has launched."""
+        runners = self._runners.get(device)
+        if runners is None:
+            runners = self._runners[device] = [load(launch, self.gpu, device) for launch in self.launches]
+        places: dict[str, Any] = {
+            name: tensors[name] if INTERPRETED else tensors[name].data_ptr() for name in self._given
+        }
+        if not self.workspace:
+            return runners, places, None
+        # Taken anew for each call, so streams, threads and CUDA graphs never share any.
+        workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=device)
+        if INTERPRETED:
+            places |= {
+                each.name: workspace[self._offsets[each.name] :].view(each.dtype) for each in self.workspace
+            }
+        else:
+            start = workspace.data_ptr()
+            for name, offset in self._offsets.items():
+                places[name] = start + offset
+        return runners, places, workspace
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

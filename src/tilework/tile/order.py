@@ -11,3 +11,16 @@ def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def start_beside_previous_kernel() -> None:
+    """For a kernel that needs nothing from the one before it, only from those that that one awaited."""
+    gdc_launch_dependents()
+
+
+@triton.jit
+def end_after_previous_kernel() -> None:
+    """The next kernel awaits only this one, so this one must not end first."""
+    if tl.program_id(0) == 0:
+        gdc_wait()

@@ -1,12 +1,16 @@
 """The layer's shapes, their random weights, and what a call has to cost."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import tilework as tw
+
+Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of x and logits
 
 
 class Weights(NamedTuple):
@@ -27,6 +31,7 @@ class Shape:
     k: int
     hidden: int
     intermediate: int
+    skew: float = 0.0  # the expert of rank r is wanted in proportion to r ** -skew
 
     @property
     def expert_parameters(self) -> int:
@@ -41,6 +46,14 @@ class Shape:
     def bound_bytes(self, tokens: int, dtype: torch.dtype) -> int:
         """A call's two intermediates and its output."""
         return tokens * (self.k * self.intermediate + self.k * self.hidden + self.hidden) * dtype.itemsize
+
+    def random_logits(self, tokens: int, generator: torch.Generator) -> torch.Tensor:
+        logits = torch.empty(tokens, self.experts, dtype=torch.float32, device=generator.device)
+        if not self.skew:
+            return logits.normal_(generator=generator)
+        # With Gumbel noise, the k largest are k draws without replacement.
+        ranks = torch.randperm(self.experts, generator=generator, device=generator.device) + 1
+        return -self.skew * ranks.log() - logits.exponential_(generator=generator).log()
 
     def random_weights(self, dtype: torch.dtype, generator: torch.Generator) -> Weights:
         def projection(outputs: int, inputs: int) -> torch.Tensor:
@@ -75,7 +88,7 @@ DEFAULT_TOKENS = {"cuda": (1, 16, 128, 1024, 8192), "cpu": (1, 16, 128)}
 
 
 def parse_shape(text: str) -> Shape:
-    """A model's name, or four sizes such as 72x4x1024x352."""
+    """One of SHAPES, four sizes such as 72x4x1024x352, or a model's Hub name, folder or config.json."""
     if text in SHAPES:
         return SHAPES[text]
     if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){3}", text):
@@ -83,7 +96,11 @@ def parse_shape(text: str) -> Shape:
         if shape.k > shape.experts:
             raise ValueError(f"{text} sends each token to {shape.k} experts, but has only {shape.experts}.")
         return shape
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", text) or Path(text).exists():
+        from tilework.hf._shapes import layer_sizes
+
+        return Shape(text, *layer_sizes(text))
     raise ValueError(
-        f"No model is named {text}: try {', '.join(SHAPES)}, "
+        f"No model is named {text}: try {', '.join(SHAPES)}, a name on the Hub or a config.json, "
         "or give experts, top-k, hidden and intermediate sizes, as in 72x4x1024x352."
     )

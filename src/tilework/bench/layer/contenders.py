@@ -10,54 +10,21 @@ from typing import Any, NamedTuple
 import torch
 
 import tilework as tw
-from tilework.bench.layer.cases import Shape, Weights
+from tilework.bench.layer.cases import Layer, Shape, Weights
 from tilework.bench.layer.reference import plain_layer, plain_routing
-from tilework.bench.layer.vllm_tiles import tuned_tiles
+from tilework.bench.layer.sonicmoe import build_sonicmoe
+from tilework.bench.layer.vllm import build_vllm
 
-Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Builder = Callable[[Shape, Weights], Layer]
 
-_PRECISIONS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 
-
-def build_tilework(shape: Shape, weights: Weights) -> Layer:
+def build_tilework(shape: Shape, weights: Weights, **options: Any) -> Layer:
     experts = tw.Experts(**weights._asdict())
-    return lambda x, logits: tw.moe_layer(x, logits, experts, shape.k, renormalize=True)
+    return lambda x, logits: tw.moe_layer(x, logits, experts, shape.k, renormalize=True, **options)
 
 
 def build_plain_pytorch(shape: Shape, weights: Weights) -> Layer:
     return lambda x, logits: plain_layer(x, logits, weights, shape.k)
-
-
-def build_vllm(shape: Shape, weights: Weights, *, tuned: bool = False) -> Layer:
-    from vllm.model_executor.layers.fused_moe import fused_experts, fused_topk, override_config
-
-    precision, quant_config = _PRECISIONS.get(weights.down.dtype, "bf16"), _vllm_quant_config(weights)
-
-    def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        # None restores the shipped tiles, even after a tuned call that raised and left its own behind.
-        with override_config(
-            tuned_tiles(shape.name, len(x), precision, weights.has_blocks) if tuned else None
-        ):
-            shares, ids, _ = fused_topk(x, logits, shape.k, renormalize=True)
-            return fused_experts(x, weights.gate_up, weights.down, shares, ids, quant_config=quant_config)
-
-    return layer
-
-
-def _vllm_quant_config(weights: Weights) -> Any:
-    if weights.down_scale is None:
-        return None
-    from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
-
-    return FusedMoEQuantConfig.make(
-        weights.down.dtype,
-        per_act_token_quant=not weights.has_blocks,
-        per_out_ch_quant=not weights.has_blocks,
-        block_shape=[128, 128] if weights.has_blocks else None,
-        w1_scale=weights.gate_up_scale,
-        w2_scale=weights.down_scale,
-    )
 
 
 def build_transformers(shape: Shape, weights: Weights) -> Layer:
@@ -92,24 +59,27 @@ _VLLM_MODULE = "vllm.model_executor.layers.fused_moe"
 PEERS = {
     "vllm": Peer(build_vllm, _VLLM_MODULE, needs_gpu=True),
     "vllm-tuned": Peer(functools.partial(build_vllm, tuned=True), _VLLM_MODULE, needs_gpu=True),
+    "sonicmoe": Peer(build_sonicmoe, "sonicmoe", needs_gpu=True, has_eight_bits=False),
     "transformers": Peer(
         build_transformers, "transformers.integrations.moe", needs_gpu=False, has_eight_bits=False
     ),
 }
+# Timed only when named: it is the price of an option, not a rival.
+VARIANTS = {"batch-invariant": functools.partial(build_tilework, batch_invariant=True)}
 
 
 def find_peers(
     names: Iterable[str], device: torch.device, scheme: str | None = None
 ) -> tuple[dict[str, Builder], dict[str, str]]:
     """Split the named peers into those that can run here, and the others with the reason why not."""
-    reasons = {name: _why_absent(name, device, scheme) for name in names}
-    present = {name: PEERS[name].build for name, reason in reasons.items() if reason is None}
+    reasons = {name: None if name in VARIANTS else _why_absent(name, device, scheme) for name in names}
+    present = {name: VARIANTS.get(name) or PEERS[name].build for name in reasons if reasons[name] is None}
     return present, {name: reason for name, reason in reasons.items() if reason is not None}
 
 
 def _why_absent(name: str, device: torch.device, scheme: str | None) -> str | None:
     if name not in PEERS:
-        raise ValueError(f"No peer is named {name}: try {', '.join(PEERS)}.")
+        raise ValueError(f"No peer is named {name}: try {', '.join([*PEERS, *VARIANTS])}.")
     peer = PEERS[name]
     if peer.needs_gpu and device.type != "cuda":
         return "it needs a GPU"

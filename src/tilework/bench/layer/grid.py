@@ -16,6 +16,7 @@ from tilework.bench.timing import Contender, measure
 
 # Enough calls to hide a graph's own launch, and few enough to keep a burst short.
 _GRAPH_MICROSECONDS = 4000
+_EAGER_CALLS = 4  # times as many, to hide the synchronisation that ends a pass
 
 
 def time_shape(
@@ -31,29 +32,53 @@ def time_shape(
     """Yield one cell for each token count. The weights are made once, and quantised by any `scheme`."""
     graph = graph and device.type == "cuda"
     generator = torch.Generator(device).manual_seed(0)
-    # Successive calls read different copies, so that none finds its weights in L2.
-    copy_count = _copies_that_fit(shape, max(token_counts), dtype, device, most=4 if graph else 1)
-    copies = [shape.random_weights(dtype, generator) for _ in range(copy_count)]
-    if scheme is not None:
-        copies = [rounded(copies.pop(), scheme) for _ in range(copy_count)]
-    stored = copies[0].down.dtype
+    copies = weight_copies(shape, max(token_counts), dtype, scheme, generator, most=4 if graph else 1)
     contenders = {name: _cycling(build, shape, copies) for name, build in builders.items()}
 
     for tokens in token_counts:
-        x = torch.randn(tokens, shape.hidden, dtype=dtype, device=device, generator=generator)
-        logits = [
-            torch.randn(tokens, shape.experts, dtype=torch.float32, device=device, generator=generator)
-            for _ in range(_calls_in_pass(shape, tokens, stored, device) if graph else 2)
-        ]
-        inputs = [(call % copy_count, x, call_logits) for call, call_logits in enumerate(logits)]
-        check = check_against_float64(x, logits[-1], copies[inputs[-1][0]], shape.k)
-        touched = statistics.mean(len(each.topk(shape.k).indices.unique()) for each in logits)
+        inputs = cell_inputs(shape, tokens, dtype, copies, generator, graph)
+        copy, x, logits = inputs[-1]
+        check = check_against_float64(x, logits, copies[copy], shape.k)
+        touched = statistics.mean(len(each.topk(shape.k).indices.unique()) for *_, each in inputs)
         yield Cell(
             case={"model": shape.name, "tokens": tokens},
             measurements=measure(contenders, inputs, check=check, device=device, graph=graph),
-            floor_microseconds=_floor(shape, tokens, touched, stored, device) if graph else None,
+            floor_microseconds=_floor(shape, tokens, touched, copies[0].down.dtype, device)
+            if graph
+            else None,
             bound_bytes=None if scheme else shape.bound_bytes(tokens, dtype),
         )
+
+
+def weight_copies(
+    shape: Shape, tokens: int, dtype: torch.dtype, scheme: str | None, generator: torch.Generator, most: int
+) -> list[Weights]:
+    """Successive calls read different copies, so that none finds its weights in L2."""
+    count = _copies_that_fit(shape, tokens, dtype, generator.device, most)
+    if scheme is None:
+        return [shape.random_weights(dtype, generator) for _ in range(count)]
+    first = rounded(shape.random_weights(dtype, generator), scheme)
+    return [
+        first,
+        *(Weights._make(each.clone() for each in first if each is not None) for _ in range(count - 1)),
+    ]
+
+
+def cell_inputs(
+    shape: Shape,
+    tokens: int,
+    dtype: torch.dtype,
+    copies: Sequence[Weights],
+    generator: torch.Generator,
+    graph: bool = True,
+) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
+    """For each call of a pass: which copy of the weights, x, and logits of its own."""
+    device = copies[0].down.device
+    x = torch.randn(tokens, shape.hidden, dtype=dtype, device=device, generator=generator)
+    calls = 2
+    if device.type == "cuda":
+        calls = _calls_in_pass(shape, tokens, copies[0].down.dtype, device) * (1 if graph else _EAGER_CALLS)
+    return [(call % len(copies), x, shape.random_logits(tokens, generator)) for call in range(calls)]
 
 
 def bytes_needed(shape: Shape, tokens: int, dtype: torch.dtype, copies: int = 1) -> int:

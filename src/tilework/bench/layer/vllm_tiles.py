@@ -1,5 +1,7 @@
 """The best of 6 to 17 tilings of vLLM 0.26's kernel for each cell, measured on an H100."""
 
+from tilework.bench.layer.cases import Shape
+
 _FIELDS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 _PRECISIONS = ("bf16", "int8", "fp8")
 
@@ -27,11 +29,15 @@ _TILES = {
 }
 
 
-def tuned_tiles(model: str, tokens: int, precision: str = "bf16", has_blocks: bool = False) -> dict[str, int]:
-    """Block scales were not tuned for. They get the fp8 tiles, cut down to one block."""
-    if (model, tokens) not in _TILES:
-        raise LookupError("vLLM has not been tuned for this cell")
-    tiles = dict(zip(_FIELDS, _TILES[model, tokens][_PRECISIONS.index(precision)], strict=True))
-    if has_blocks:
-        tiles |= {side: min(tiles[side], 128) for side in ("BLOCK_SIZE_N", "BLOCK_SIZE_K")}
-    return tiles
+def tuned_tiles(shape: Shape, tokens: int, precision: str, has_blocks: bool) -> list[dict[str, int]]:
+    """A cell's own tiles. A cell that was not tuned gets, to choose from, all of similar token counts.
+
+    Block scales were not tuned for. They get the fp8 tiles, cut down to one block.
+    """
+    cells = [(shape.name, tokens)]
+    if cells[0] not in _TILES or shape.skew:
+        cells = [cell for cell in _TILES if cell[1] / 16 <= min(tokens, 8192) <= cell[1] * 16]
+    distinct = dict.fromkeys(_TILES[cell][_PRECISIONS.index(precision)] for cell in cells)
+    choices = [dict(zip(_FIELDS, tiles, strict=True)) for tiles in distinct]
+    sides = ("BLOCK_SIZE_N", "BLOCK_SIZE_K") if has_blocks else ()
+    return [tiles | {side: min(tiles[side], 128) for side in sides} for tiles in choices]

@@ -53,6 +53,8 @@ class Extent(NamedTuple):
     row_tiles: int  # with a table, the most that it can hold
     table: TileTable | None
     routes: Buffer | None
+    row_groups: Buffer | None
+    groups: int | None  # with `row_groups`: a row that names any other is skipped
     pairing: str
 
 
@@ -70,6 +72,16 @@ class Fusion(NamedTuple):
     adds: bool = False
     atomic: bool = False
     column_major: bool = False  # of out
+
+
+class Ahead(NamedTuple):
+    """A `product.Upcoming`, in bytes."""
+
+    pointer: Any  # a Buffer on the host
+    group_stride: int
+    in_group: int
+    in_tile: int
+    early: bool
 
 
 class Tiling(NamedTuple):

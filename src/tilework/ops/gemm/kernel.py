@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from tilework.ops.gemm.arguments import Extent, Factors, Fusion, Tiling
+from tilework.ops.gemm.ahead import read_ahead
+from tilework.ops.gemm.arguments import Ahead, Extent, Factors, Fusion, Tiling
 from tilework.ops.gemm.partitioner import find_tile, open_window
 from tilework.tile.order import await_previous_kernel
 
@@ -13,6 +14,7 @@ def gemm_kernel(
     factors: Factors,
     extent: Extent,
     fusion: Fusion,
+    ahead: Ahead,
     b_map: tl.tensor_descriptor,
     out_map: tl.tensor_descriptor,
     tiling: Tiling,
@@ -24,5 +26,9 @@ def gemm_kernel(
     tile = find_tile(tl.program_id(0), extent.row_tiles, factors, extent, tiling)
     if tile.first_row < tile.end_row:
         window = open_window(extent, tile, tl.arange(0, tiling.rows), tl.arange(0, tiling.width))
+        if ahead is not None and ahead.early:
+            read_ahead(ahead, tile, tiling)
         accumulator = PIPELINE(factors, extent, tile, window, b_map, tiling)
+        if ahead is not None and not ahead.early:
+            read_ahead(ahead, tile, tiling)
         EPILOGUE(accumulator, fusion, extent, tile, out_map, tiling)

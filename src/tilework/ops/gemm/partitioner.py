@@ -21,7 +21,11 @@ def find_tile(
     row_tile = band_start + index % band_tiles % band_height
     column_tile = index % band_tiles // band_height
 
-    if extent.table is None:
+    if extent.row_groups is not None:
+        named = tl.load(extent.row_groups + row_tile)
+        exists = (named >= 0) & (named < extent.groups)
+        group, first_row, end_row = tl.where(exists, named, 0).to(tl.int32), row_tile, row_tile + exists
+    elif extent.table is None:
         group, first_row, end_row = 0, row_tile * tiling.rows, extent.rows
     else:
         group, first_row, end_row = read_tile(extent.table, row_tile)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilework.ops.gemm.arguments import Blocks, Extent, Factors, Fusion, Operand, Tiling
+from tilework.ops.gemm.ahead import MOST_PIECES, PIECE
+from tilework.ops.gemm.arguments import Ahead, Blocks, Extent, Factors, Fusion, Operand, Tiling
 from tilework.ops.gemm.epilogue import EPILOGUES, partial_epilogue
 from tilework.ops.gemm.groups import clearing_launches
 from tilework.ops.gemm.hopper.epilogue import STORES
@@ -53,6 +54,7 @@ def product_launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator
         return
 
     arguments |= {
+        "ahead": _ahead(product, tiling),
         "b_map": _b_map(product, policy),
         "out_map": _out_map(product, policy, gpu, tiling),
         "PIPELINE": PIPELINES[policy.pipeline],
@@ -75,6 +77,7 @@ def _split_and_merge(whole: Launch, product: Product) -> Iterator[Launch]:
     yield replace(whole, arguments={**whole.arguments, **keep}, notes=notes)
     merge = {
         "factors": Factors(partials, partials, tiling.splits, True),
+        "ahead": None,
         "b_map": None,
         "tiling": tiling._replace(splits=1),
         "PIPELINE": merge_pipeline,
@@ -116,12 +119,37 @@ def _blocks(scale: BlockScale | None, product: Product, policy: GemmPolicy) -> B
 
 
 def _extent(product: Product, policy: GemmPolicy) -> Extent:
+    if product.row_groups is not None:
+        rows, groups = Varying(product.rows), Varying(product.groups)
+        return Extent(rows, product.columns, rows, None, None, product.row_groups, groups, product.pairing)
     table = tile_table(product.rows, product.groups, policy.tile_m) if product.grouped else None
     row_tiles = table.entries.shape[0] if table else ceil_div(product.rows, policy.tile_m)
     # Vectors that run down a column can be whole only if the compiler knows what divides the row count.
     runs_down = is_column_major(product.a.buffer) or is_column_major(product.out.buffer)
-    rows = product.rows if runs_down and not table else Varying(product.rows)
-    return Extent(rows, product.columns, Varying(row_tiles), table, product.routes, product.pairing)
+    count = product.rows if runs_down and not table else Varying(product.rows)
+    return Extent(
+        count, product.columns, Varying(row_tiles), table, product.routes, None, None, product.pairing
+    )
+
+
+def _ahead(product: Product, tiling: Tiling) -> Ahead | None:
+    if product.upcoming is None:
+        return None
+    stack, in_group = (
+        product.upcoming.stack,
+        abs(product.upcoming.bytes_in_group) // PIECE.value * PIECE.value,
+    )
+    pieces = min(
+        ceil_div(in_group // PIECE.value, ceil_div(product.columns, tiling.width)), MOST_PIECES.value
+    )
+    stride = stack.strides[0] * stack.dtype.itemsize
+    return Ahead(
+        stack,
+        Varying(stride),
+        Varying(in_group),
+        Varying(pieces * PIECE.value),
+        product.upcoming.bytes_in_group < 0,
+    )
 
 
 def _tiling(product: Product, policy: GemmPolicy) -> Tiling:

@@ -33,6 +33,14 @@ class BlockScale:
 
 
 @dataclass(frozen=True)
+class Upcoming:
+    """What a later launch will read for the same groups. Blocks ask L2 for it as they finish."""
+
+    stack: Buffer  # each group's share is contiguous, and starts on a vector
+    bytes_in_group: int  # how much of that share to ask for
+
+
+@dataclass(frozen=True)
 class Product:
     """out = function(a @ b[group] * scales + biases, *operands)
 
@@ -54,6 +62,8 @@ class Product:
     accumulate: bool = False
     grouped: bool = False  # whether a tile table, filled by an earlier launch, assigns rows to groups
     routes: Buffer | None = None
+    row_groups: Buffer | None = None  # in place of the table: each row is a tile, and this names its group
+    upcoming: Upcoming | None = None
     a_blocks: BlockScale | None = None
     b_blocks: BlockScale | None = None
     allows_fast_sums: bool = False  # whether a default Policy may choose them

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilework.ops.quant.epilogue import Target, locate
 from tilework.ops.quant.pipeline import Source, Tiling
-from tilework.tile.order import await_previous_kernel
+from tilework.tile.order import await_previous_kernel, end_after_previous_kernel, start_beside_previous_kernel
 
 
 @triton.jit
@@ -17,10 +17,16 @@ def quantize_kernel(
     FIND_ROWS: tl.constexpr,
     PIPELINE: tl.constexpr,
     OVERLAP: tl.constexpr,
+    BESIDE: tl.constexpr,
 ) -> None:
-    await_previous_kernel(OVERLAP)
+    if BESIDE:
+        start_beside_previous_kernel()
+    else:
+        await_previous_kernel(OVERLAP)
     spans = tl.program_id(0) * tiling.spans + tl.arange(0, tiling.spans)[:, None]
     rows = FIND_ROWS(spans // source.groups, spans < source.spans, lookup)
     group = spans % source.groups
     scale = PIPELINE(source, target, rows, group, tiling)
     tl.store(locate(target.scales, rows, group), scale, rows.writes)
+    if BESIDE:
+        end_after_previous_kernel()

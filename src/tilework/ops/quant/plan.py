@@ -24,8 +24,15 @@ _REASONS = {
 
 
 def quant_launches(
-    work: Quantization, policy: QuantPolicy, gpu: Gpu, find_rows: Any = own_rows, lookup: Any = None
+    work: Quantization,
+    policy: QuantPolicy,
+    gpu: Gpu,
+    find_rows: Any = own_rows,
+    lookup: Any = None,
+    *,
+    beside: bool = False,
 ) -> Iterator[Launch]:
+    """With `beside`, the launch does not wait for the one before it, which must be of the same Plan."""
     tiling, warps = _block(work, policy, gpu)
     source = Source(
         x=matrix(work.x),
@@ -49,6 +56,7 @@ def quant_launches(
         "FIND_ROWS": find_rows,
         "PIPELINE": PIPELINES[policy.pipeline],
         "OVERLAP": overlap,
+        "BESIDE": overlap and beside,
     }
     notes = {
         "pipeline": f"{policy.pipeline}: {_REASONS[policy.pipeline]}",

@@ -1,0 +1,141 @@
+"""Search for the layer's fastest tiles on one shape."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+import tilework as tw
+from tilework.bench.layer.cases import Shape, Weights
+from tilework.bench.layer.grid import cell_inputs, weight_copies
+from tilework.bench.layer.reference import check_against_float64
+from tilework.bench.timing import measure
+from tilework.bench.trials import compile_on_all_cores, time_launches
+from tilework.moe.tuning import key_of
+from tilework.runtime.explain import problem_of
+from tilework.runtime.plan import Plan
+
+# By a tile's rows: the pipeline, columns, bytes of depth, warps and stages of each that has won somewhere.
+_FEW_ROWS = [
+    ("swapped", *tiles)
+    for tiles in (
+        (32, 512, 4, 4),
+        (64, 128, 4, 6),
+        (64, 256, 4, 4),
+        (64, 256, 4, 6),
+        (64, 512, 4, 3),
+        (128, 128, 4, 4),
+        (128, 256, 4, 3),
+    )
+]
+_TILES: dict[int, list[tuple[Any, ...]]] = {
+    16: _FEW_ROWS,
+    32: [_FEW_ROWS[place] for place in (2, 5, 6)],
+    64: [
+        ("swapped", 128, 128, 4, 4),
+        ("tma", 128, 128, 4, 3),
+        ("tma", 128, 128, 4, 4),
+        ("tma", 128, 256, 4, 4),
+        ("tma", 256, 128, 8, 3),
+    ],
+    128: [
+        ("tma", 128, 128, 4, 3),
+        ("tma", 128, 128, 8, 3),
+        ("tma", 256, 128, 8, 4),
+        ("hopper", 128, 128, 8, 6),
+        ("hopper", 256, 128, 8, 4),
+    ],
+}
+_LEAST_GAIN = 1.01  # under this, the order of two Policies changes from run to run
+
+
+class Tuned(NamedTuple):
+    key: str
+    tokens: int
+    before: float  # microtimes
+    after: float
+    policy: tw.MoePolicy
+
+
+def tune_shape(
+    shape: Shape, token_counts: Sequence[int], device: torch.device, dtype: torch.dtype, scheme: str | None
+) -> Iterator[Tuned]:
+    generator = torch.Generator(device).manual_seed(0)
+    copies = weight_copies(shape, max(token_counts), dtype, scheme, generator, most=4)
+    with torch.cuda.device(device):
+        cells = [cell_inputs(shape, tokens, dtype, copies, generator) for tokens in token_counts]
+        calls = [_layer_calls(shape, copies, inputs) for inputs in cells]
+        plans = [candidates(arguments[0]) for arguments in calls]
+        compile_on_all_cores(plan for each in plans for plan in each)
+        for inputs, arguments, each in zip(cells, calls, plans, strict=True):
+            yield _tune_cell(arguments, each, copies[inputs[-1][0]])
+
+
+layer = functools.partial(tw.moe_layer, renormalize=True)
+
+
+def _layer_calls(shape: Shape, copies: Sequence[Weights], inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+    experts = [tw.Experts(**weights._asdict()) for weights in copies]
+    return [(x, logits, experts[copy], shape.k) for copy, x, logits in inputs]
+
+
+def candidates(arguments: tuple[Any, ...], gpu: str | None = None) -> list[Plan]:
+    """The Plan in use, and then others whose two products have the same tiles, of about the same height."""
+    plans = [tw.explain(layer, *arguments, gpu=gpu)]
+    current: Any = plans[0].policy
+    x, _, experts, k = arguments
+    weights, height = experts.traced(), current.gate_up.tile_m
+    is_fp8 = weights.down.dtype == torch.float8_e4m3fn and weights.first.group_size is None
+    for rows in [rows for rows in _TILES if height // 2 <= rows <= min(2 * height, max(len(x), 16))]:
+        for pipeline, columns, depth_bytes, warps, stages in _TILES[rows]:
+            if pipeline == "tma" and not plans[0].gpu.has_tma:
+                pipeline = "pointer"
+            tiles = tw.GemmPolicy(
+                pipeline,
+                "cshuffle" if pipeline == "hopper" else "direct",
+                *(rows, columns, depth_bytes // weights.down.itemsize, warps, stages),
+                band=8 if len(x) * k > len(weights.down) * rows else 1,
+                overlap=plans[0].gpu.overlaps_launches and rows <= 32,
+                fast_sums=is_fp8 and rows == 128,
+            )
+            policy = replace(current, gate_up=tiles, down=tiles, scatter=pipeline != "hopper")
+            try:
+                plans.append(tw.explain(layer, *arguments, policy=policy, gpu=gpu))
+            except ValueError:  # it does not suit this shape or this card
+                continue
+    return plans
+
+
+def _best_pairs(calls: list[tuple[Any, ...]], plans: list[Plan]) -> Iterator[tw.MoePolicy]:
+    """For each height of tile, the best of each product, which are found apart."""
+    by_height: dict[int, list[tuple[Any, dict[str, float]]]] = {}
+    for policy in (plan.policy for plan in plans):
+        assert isinstance(policy, tw.MoePolicy)
+        try:
+            times = time_launches(layer, calls, policy).launches
+        except ValueError:  # more shared memory than there is
+            continue
+        by_height.setdefault(policy.gate_up.tile_m, []).append((policy, times))
+    for trials in by_height.values():
+        first, _ = min(trials, key=lambda trial: trial[1]["gate and up"])
+        second, _ = min(trials, key=lambda trial: trial[1]["down"] + trial[1]["sum of routes"])
+        yield replace(second, gate_up=first.gate_up)
+
+
+def _tune_cell(calls: list[tuple[Any, ...]], plans: list[Plan], last_weights: Weights) -> Tuned:
+    """The finalists are timed whole, and their outputs checked."""
+    finalists: dict[str, Any] = {each.text: each for each in (plans[0].policy, *_best_pairs(calls, plans))}
+    x, logits, _, k = calls[-1]
+    contenders = {text: functools.partial(layer, policy=policy) for text, policy in finalists.items()}
+    results = measure(
+        contenders, calls, check=check_against_float64(x, logits, last_weights, k), device=x.device
+    )
+    times = {text: result.microtimes for text, result in results.items() if result.microtimes}
+    current = plans[0].policy.text
+    if current not in times:
+        raise ValueError(f"The layer failed at {len(x)} tokens: {results[current].failure}")
+    best = min(times, key=lambda text: times[text] * (1 if text == current else _LEAST_GAIN))
+    key = key_of(problem_of(layer, *calls[0]))
+    return Tuned(key, len(x), times[current], times[best], finalists[best])

@@ -1,0 +1,45 @@
+"""The options with which `bench` and `tune` name the layer's cases."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilework.cli._terminal import fail
+
+if TYPE_CHECKING:
+    import torch
+
+    from tilework.bench.layer.cases import Shape
+
+TokensOption = Annotated[
+    str | None, typer.Option(help="Default: 1,16,128,1024,8192 on a GPU, 1,16,128 on a CPU.")
+]
+DtypeOption = Annotated[str | None, typer.Option(help="bf16, int8, fp8 or fp8-block. Default: bf16.")]
+
+
+def parse_layer_options(
+    models: str | None, tokens: str | None, dtype: str | None, device: "torch.device"
+) -> tuple[list["Shape"], Sequence[int], str | None]:
+    """The shapes, the token counts, and the 8-bit scheme if there is one."""
+    from tilework.bench.layer.cases import DEFAULT_MODELS, DEFAULT_TOKENS, parse_shape
+    from tilework.moe.quantize import SCHEMES
+    from tilework.runtime.checks import check_choice
+
+    try:
+        check_choice("--dtype", dtype or "bf16", ("bf16", *SCHEMES))
+        token_counts = [_parse_count(text) for text in split(tokens)] or DEFAULT_TOKENS[device.type]
+        shapes = [parse_shape(name) for name in split(models) or DEFAULT_MODELS[device.type]]
+    except (ValueError, ImportError) as error:
+        fail(error)
+    return shapes, token_counts, None if dtype == "bf16" else dtype
+
+
+def split(text: str | None) -> list[str]:
+    return [part.strip() for part in (text or "").split(",") if part.strip()]
+
+
+def _parse_count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(f"--tokens takes positive whole numbers, not {text}.")
+    return int(text)

@@ -1,0 +1,113 @@
+"""The file in which `tilework tune` keeps the Policies that it measured. docs/tuning.md describes it."""
+
+import functools
+import json
+import os
+import re
+import warnings
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tilework.moe.policy import MoePolicy
+from tilework.moe.problem import LayerProblem
+from tilework.moe.products import down_step, gate_up_step
+from tilework.ops.gemm.policy import GemmPolicy
+from tilework.runtime.buffer import dtype_name
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.sizes import power_of_two
+
+FORMAT, VERSION = "tilework-tuning", 1
+
+Entries = dict[str, dict[str, Any]]
+
+
+def tuning_path(gpu: Gpu) -> Path:
+    if chosen := os.environ.get("TILEWORK_TUNING"):
+        return Path(chosen)
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "tilework", re.sub(r"\W+", "-", gpu.name) + ".json")
+
+
+def key_of(problem: LayerProblem) -> str:
+    """Token counts share the entry of the power of two that they round up to."""
+    experts, hidden, intermediate = problem.down.shape
+    weights, k = problem.routed, problem.sort.ids.shape[1]
+    traits = {
+        "ungated": not weights.gated,
+        "blocks": weights.first.group_size or weights.second.group_size,
+        f"of {problem.all_experts}": problem.all_experts != experts,
+    }
+    dtypes = dict.fromkeys(dtype_name(each.dtype) for each in (problem.down, problem.x))
+    words = [f"{experts}x{k}x{hidden}x{intermediate}", *dtypes, *filter(traits.get, traits)]
+    return f"{' '.join(words)}, {power_of_two(problem.tokens)} tokens"
+
+
+def entry_of(policy: MoePolicy) -> dict[str, Any]:
+    products = {name: json.loads(getattr(policy, name).text) for name in ("gate_up", "down")}
+    return products | {"scatter": policy.scatter}
+
+
+def with_tuning(policy: MoePolicy, problem: LayerProblem, gpu: Gpu) -> MoePolicy:
+    entry = _entries_in_use(tuning_path(gpu), gpu).get(key_of(problem))
+    if entry is None:
+        return policy
+    tuned = replace(policy, **_fields(entry))
+    try:
+        tuned.gate_up.check_against(gate_up_step(problem).product, gpu)
+        tuned.down.check_against(down_step(problem, scatter=tuned.scatter).product, gpu)
+    except ValueError:  # the same sizes in other strides
+        return policy
+    return tuned
+
+
+def read_entries(path: Path, gpu: Gpu) -> Entries:
+    """An absent file has none. Any other fault raises a ValueError that names the file."""
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged, or is not a tuning file") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a tuning file")
+    if document.get("version") != VERSION:
+        raise ValueError(f"{path} has version {document.get('version')}, and this Tilework reads {VERSION}")
+    if document.get("gpu") != gpu.name:
+        raise ValueError(f"{path} was measured on {document.get('gpu')}, not on {gpu.name}")
+    if document.get("checksum") != _checksum(document.get("entries")):
+        raise ValueError(f"{path} is damaged: its checksum does not match")
+    return document["entries"]
+
+
+def store_entry(path: Path, gpu: Gpu, key: str, entry: dict[str, Any]) -> None:
+    entries = read_entries(path, gpu) | {key: entry}
+    header = {"format": FORMAT, "version": VERSION, "gpu": gpu.name, "checksum": _checksum(entries)}
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")  # a reader never sees half a file
+    try:
+        draft.write_text(json.dumps(header | {"entries": entries}, indent=1) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@functools.lru_cache(16)
+def _entries_in_use(path: Path, gpu: Gpu) -> Entries:
+    try:
+        return read_entries(path, gpu)
+    except ValueError as error:
+        warnings.warn(f"{error}; the default Policies are used instead.", stacklevel=1)
+        return {}
+
+
+def _fields(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry | {name: GemmPolicy(**entry[name]) for name in ("gate_up", "down")}
+
+
+def _checksum(entries: Entries | None) -> int:
+    return zlib.crc32(json.dumps(entries, sort_keys=True).encode())

@@ -1,0 +1,42 @@
+import json
+import re
+
+import pytest
+import torch
+
+import tilework as tw
+from moe.layers import random_experts, random_tokens
+from tilework.bench.layer import tuner
+from tilework.moe import tuning
+
+
+def test_a_cpu_and_bad_flags_are_refused(refusal):
+    assert "nothing to tune on a CPU" in refusal("tune", "granite", "--device", "cpu")
+    assert "No model is named nothing" in refusal("tune", "nothing")
+    assert "--dtype is 'int4'" in refusal("tune", "granite", "--dtype", "int4")
+
+
+@pytest.mark.parametrize("gpu", ["h100", "a100", "mi300x"])
+@pytest.mark.parametrize("tokens", [1, 200, 8192])
+def test_every_card_has_candidates(gpu, tokens):
+    experts = random_experts(24, 512, 256, torch.bfloat16, "meta")
+    plans = tuner.candidates((*random_tokens(tokens, experts), experts, 4), gpu)
+    assert len({plan.policy for plan in plans}) >= 5
+
+
+@pytest.mark.gpu
+def test_later_calls_use_what_was_found(tilework, refusal, tmp_path, monkeypatch):
+    path = tmp_path / "new" / "tuning.json"
+    monkeypatch.setenv("TILEWORK_TUNING", str(path))
+    monkeypatch.setattr(tuner, "_TILES", {16: [("swapped", 32, 128, 4, 2)]})
+    monkeypatch.setattr(tuner, "_LEAST_GAIN", 0.01)  # so that any other Policy beats the default
+    monkeypatch.setattr(tuner, "_best_pairs", lambda calls, plans: [plans[1].policy])
+    result = tilework("tune", "24x4x512x256", "--tokens", 4)
+    assert re.search(r"24x4x512x256 bfloat16, 4 tokens: [\d.]+ us before", result.stdout), result.output
+    assert len(json.loads(path.read_text())["entries"]) == 1
+
+    tuning._entries_in_use.cache_clear()
+    experts = random_experts(24, 512, 256, torch.bfloat16, "cuda")
+    assert tw.explain(tw.moe_layer, *random_tokens(3, experts), experts, 4).policy.down.tile_n == 32
+    path.write_text("{")
+    assert f"{path} is damaged" in refusal("tune", "24x4x512x256")

@@ -1,0 +1,114 @@
+"""One token, which skips the sort, and `batch_invariant`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import oracles
+import tilework as tw
+from moe.layers import assert_close_in_eight_bits, eight_bit, random_experts, random_tokens
+from support import assert_rows_close, dirty_memory
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_one_token_with_skipped_and_repeated_ids(device, index_dtype):
+    experts = random_experts(5, 272, 144, torch.float16, device, biases=True)
+    x, _ = random_tokens(1, experts)
+    far = 2**32 + 1 if index_dtype == torch.int64 else 2**31 - 1
+    ids = torch.tensor([[4, -1, 2, 5, 4, far, 0]], dtype=index_dtype, device=device)
+    weights = torch.rand(1, 7, device=device)
+    expected = oracles.moe(x, experts, weights, ids)
+    for given in (ids, ids.repeat_interleave(2, 1)[:, ::2]):
+        with dirty_memory():
+            assert_rows_close(tw.fused_moe(x, experts, weights, given), expected)
+
+
+@pytest.mark.parametrize("scales", ["channel", "block"])
+def test_one_token_in_eight_bits(device, code_dtype, scales):
+    experts = eight_bit(5, 272, 144, code_dtype, device, scales, smooth="shared")
+    rows, logits = random_tokens(5, experts, torch.float16)
+    with dirty_memory():
+        out = torch.cat(
+            [tw.moe_layer(x[None], each[None], experts, 3) for x, each in zip(rows, logits, strict=True)]
+        )
+    assert_close_in_eight_bits(out, oracles.moe(rows, experts, *oracles.route(logits, 3)), code_dtype)
+
+
+def test_one_token_takes_three_launches_and_more_must_be_sorted():
+    experts = random_experts(8, 256, 128, torch.bfloat16, "meta")
+    x, logits = random_tokens(2, experts)
+    weights, ids = tw.topk_softmax(logits, 2)
+    plan = tw.explain(tw.fused_moe, x[:1], experts, weights[:1], ids[:1], gpu="h100")
+    assert [launch.name for launch in plan.launches] == ["gate and up", "down", "sum of routes"]
+    with pytest.raises(ValueError, match="needs its routes sorted"):
+        tw.explain(tw.fused_moe, x, experts, weights, ids, policy=plan.policy, gpu="h100")
+    ahead = replace(plan.policy, read_ahead=2**20)
+    with pytest.raises(ValueError, match="read_ahead, which a100 lacks"):
+        tw.explain(tw.fused_moe, x[:1], experts, weights[:1], ids[:1], policy=ahead, gpu="a100")
+
+
+@pytest.mark.gpu
+def test_a_chain_of_overlapping_calls_never_reads_early():
+    """Each call's input is the last one's output, and its workspace the same memory."""
+    experts = eight_bit(16, 1024, 512, torch.int8, "cuda")
+    for tokens in (1, 16, 300):
+        start, logits = random_tokens(tokens, experts, torch.bfloat16)
+
+        def chain(pause, x=start, logits=logits):
+            for step in range(24):
+                x = x + tw.moe_layer(x, logits.roll(step, 1), experts, 4) / 8
+                x = tw.moe_layer(tw.moe_layer(x, logits, experts, 4), logits, experts, 4) / 64 + x / 2
+                pause()
+            return x
+
+        expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = chain(lambda: None)
+        for _ in range(5):
+            graph.replay()
+            assert out.isfinite().all() and torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("scheme", [None, "int8", "fp8", "fp8-block"])
+@pytest.mark.no_interpreter
+def test_batch_invariance(device, scheme):
+    sizes = (16, 2048, 256) if device.type == "cuda" else (16, 272, 144)
+    experts, shared = (random_experts(count, *sizes[1:], torch.bfloat16, device) for count in (sizes[0], 1))
+    if scheme:
+        experts, shared = experts.quantize(scheme), shared.quantize(scheme)
+    x, logits = random_tokens(9000 if device.type == "cuda" else 70, experts, torch.bfloat16)
+    x[1::2] *= 100
+
+    def layer(rows, **keywords):
+        return tw.moe_layer(x[rows], logits[rows], experts, 4, renormalize=True, shared=shared, **keywords)
+
+    whole = layer(slice(None), batch_invariant=True)
+    assert (whole - layer(slice(None))).float().norm() < 0.02 * whole.float().norm()
+    order = torch.randperm(len(x), device=device)
+    for count in (1, 2, 17, 200, 2000):
+        assert torch.equal(layer(order[:count], batch_invariant=True), whole[order[:count]])
+    weights, ids = tw.topk_softmax(logits, 4)
+    given = [
+        tw.fused_moe(x[:n], experts, weights[:n], ids[:n], batch_invariant=True)[0] for n in (1, 60, len(x))
+    ]
+    assert torch.equal(given[0], given[1]) and torch.equal(given[0], given[2])
+
+
+def test_batch_invariance_keeps_one_set_of_tiles():
+    experts, shared = (random_experts(count, 4096, 512, torch.bfloat16, "meta") for count in (64, 1))
+    chosen = set()
+    for tokens in (1, 16, 700, 50000):
+        arguments = (*random_tokens(tokens, experts), experts, 8)
+        policy = tw.explain(tw.moe_layer, *arguments, shared=shared, batch_invariant=True, gpu="h100").policy
+        chosen.add((policy.routing, policy.gate_up, policy.down, policy.shared_gate_up, policy.shared_down))
+    assert len(chosen) == 1
+
+
+def test_ten_times_the_tokens_take_ten_times_the_workspace():
+    experts = random_experts(128, 2048, 768, torch.bfloat16, "meta")
+    few, many = (
+        tw.explain(tw.moe_layer, *random_tokens(tokens, experts), experts, 8, gpu="h100").workspace_bytes
+        for tokens in (8192, 81920)
+    )
+    assert 9.9 * few < many <= 10 * few
