@@ -7,8 +7,8 @@ from tilework.bench.layer.cases import Weights
 from tilework.bench.timing import Check, relative_error
 
 _CHECKED_TOKENS = 256
-# Right layers stay under 0.007 in bf16, which rounds between the two projections. In eight bits the
-# reference does not round its inputs, and right layers differ from it by up to 0.03 in int8 and 0.06 in fp8.
+# Right layers stay under 0.007 in bf16, which rounds between the two projections. In eight bits that
+# rounding moves some activations to a neighbouring code.
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 1e-4, torch.int8: 0.05, torch.float8_e4m3fn: 0.08}
 
 
@@ -24,12 +24,24 @@ def plain_layer(x: torch.Tensor, logits: torch.Tensor, weights: Weights, k: int)
     output = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         tokens, slots = torch.where(ids == expert)
-        gate, up = F.linear(
-            x[tokens], _weight(weights.gate_up, weights.gate_up_scale, expert, x.dtype)
-        ).chunk(2, -1)
-        routes = F.linear(F.silu(gate) * up, _weight(weights.down, weights.down_scale, expert, x.dtype))
+        first = _weight(weights.gate_up, weights.gate_up_scale, expert, x.dtype)
+        gate, up = F.linear(_as_multiplied(x[tokens], weights), first).chunk(2, -1)
+        second = _weight(weights.down, weights.down_scale, expert, x.dtype)
+        routes = F.linear(_as_multiplied(F.silu(gate) * up, weights), second)
         output.index_add_(0, tokens, routes * shares[tokens, slots, None])
     return output
+
+
+def _as_multiplied(rows: torch.Tensor, weights: Weights) -> torch.Tensor:
+    """8-bit weights meet rows that are rounded too, whole or in groups of 128."""
+    if weights.down_scale is None:
+        return rows
+    is_int8, parts = weights.down.dtype == torch.int8, []
+    for part in rows.split(128 if weights.has_blocks else rows.shape[1], 1):
+        scale = part.abs().amax(1, keepdim=True).clamp(min=1e-30) / (127 if is_int8 else 448)
+        codes = (part / scale).round() if is_int8 else (part / scale).to(weights.down.dtype).to(rows.dtype)
+        parts.append(codes * scale)
+    return torch.cat(parts, 1)
 
 
 def _weight(
