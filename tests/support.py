@@ -77,3 +77,23 @@ LAYOUTS = {
     "alternate_rows": lambda t: _copy_into(t, 2 * t.shape[-2], t.shape[-1], lambda tall: tall[..., ::2, :]),
     "alternate_columns": lambda t: _copy_into(t, t.shape[-2], 2 * t.shape[-1], lambda wide: wide[..., ::2]),
 }
+
+
+def gradients(function, tensors, upstream=None):
+    """The result, and its gradients with respect to copies of `tensors` in the same strides."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    out = function(*leaves)
+    upstream = torch.randn(out.shape, device=out.device).to(out.dtype) if upstream is None else upstream
+    with dirty_memory():
+        return upstream, torch.autograd.grad(out, leaves, upstream.to(out.dtype), materialize_grads=True)
+
+
+def assert_gradients_match(ours, exact, tensors, dtype):
+    """Against autograd in float64. A gradient that is exactly zero there, as a whole matrix, must be here."""
+    with dirty_memory():
+        upstream, found = gradients(ours, tensors)
+    _, expected = gradients(exact, [tensor.double() for tensor in tensors], upstream)
+    for place, (tensor, actual, wanted) in enumerate(zip(tensors, found, expected, strict=True)):
+        assert actual.dtype == tensor.dtype, place
+        actual, wanted = (torch.atleast_2d(each).flatten(-2) for each in (actual, wanted))
+        assert_rows_close(actual, wanted, dtype)

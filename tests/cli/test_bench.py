@@ -8,6 +8,7 @@ import pytest
 from hf.models import tiny_model
 from tilework.bench.layer import contenders
 from tilework.bench.layer.cases import Shape, parse_shape
+from tilework.moe.backward import rules
 
 TINY = ("bench", "--models", "4x2x64x32")
 
@@ -190,6 +191,14 @@ def test_skew_eager_calls_and_batch_invariance(tilework):
     result = tilework(*TINY, "--tokens", 9, "--skew", 1.2, "--eager", "--peers", "batch-invariant")
     assert result.exit_code == 0 and "skewed by 1.2" in result.stdout and "by the wall clock" in result.stdout
     assert "x batch-invariant (geometric mean of 1 out of 1" in result.stdout
+
+
+def test_training_checks_its_gradients(tilework, monkeypatch):
+    command = ("bench", "training", *TINY[1:], "--tokens", 40)
+    assert "x transformers (geometric mean of 1 out of 1" in tilework(*command).stdout
+    outer = rules.grouped_outer
+    monkeypatch.setattr(rules, "grouped_outer", lambda *arguments: 1.1 * outer(*arguments))
+    assert "tilework failed at model 4x2x64x32" in tilework(*command).stdout
 
 
 def test_the_chart_has_every_contender(tilework, refusal, path):

@@ -1,5 +1,7 @@
 """Whole models on Tilework against the same models on stock eager experts."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -66,9 +68,36 @@ def test_model_compiles_to_one_graph(family, device):
     assert any(name.startswith("tilework.fused_moe") for name in operators)
 
 
-def test_backward_raises(device):
-    model = tiny_model("mixtral", "tilework", num_hidden_layers=1).to(device).requires_grad_()
-    tokens = tokens_on(device)
-    loss = model(tokens, labels=tokens).loss
-    with pytest.raises(NotImplementedError, match="no backward"):
-        loss.backward()
+@pytest.mark.no_interpreter
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_fifty_steps_follow_stocks_loss_curve(family, device):
+    start, batches = tiny_model(family).to(device), torch.randint(VOCABULARY, (5, 4, 12)).to(device)
+
+    def curve(experts):
+        model, losses = copy.deepcopy(start).requires_grad_().train(), []
+        model.set_experts_implementation(experts)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+        for step in range(50):
+            loss = model(batches[step % 5], labels=batches[step % 5]).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+
+    stock = curve("eager")
+    assert stock[-1] < stock[0] / 2
+    assert curve("tilework") == pytest.approx(stock, rel=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_match_stock(family, device, calls):
+    model, tokens = tiny_model(family).to(device).requires_grad_(), tokens_on(device)
+    ours, stock = (
+        torch.autograd.grad(
+            logits(model, each, tokens).square().mean(), [*model.parameters()], allow_unused=True
+        )
+        for each in ("tilework", "eager")
+    )
+    assert len(calls) == 2
+    torch.testing.assert_close(ours, stock, rtol=1e-3, atol=1e-5)

@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import oracles
 import tilework as tw
 from moe.layers import random_experts, random_tokens
-from support import assert_rows_close
+from support import assert_rows_close, gradients
 
 EXPERTS, HIDDEN, K = 12, 32, 3
 
@@ -69,8 +70,34 @@ def misuse_raises(device):
         tw.ExpertParallel(experts, ranks * 2)(x, *routes)
     with pytest.raises(ValueError, match="A rank in expert_ranks is 9"):
         tw.ExpertParallel(experts, [*ranks, 9])(x, *routes)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        tw.ExpertParallel(experts, ranks)(x.requires_grad_(), *routes).sum().backward()
+    layer = tw.ExpertParallel(experts.quantize() if dist.get_rank() == 0 else experts, ranks)
+    with pytest.raises(NotImplementedError, match="no backward pass, since rank 0 has 8-bit experts"):
+        layer(x.requires_grad_(), *routes).sum().backward()
+
+
+def gradients_match_one_process(device, placement, counts, trains_tokens=True):
+    """Every rank knows all ranks' tokens, and checks its own share of each gradient."""
+    torch.manual_seed(0)
+    experts = random_experts(EXPERTS, HIDDEN, 24, torch.float32, device, biases=True)
+    x, logits = random_tokens(sum(counts), experts)
+    (weights, ids), upstream = tw.topk_softmax(logits, K), torch.randn_like(x)
+    ids[::5, 1] = -1
+    names, rank = list(experts.state_dict()), dist.get_rank()
+
+    def exact(x, weights, *tensors):
+        stored = SimpleNamespace(**dict(zip(names, tensors, strict=True)), gated=True, interleaved=False)
+        return oracles.moe(x, stored, weights, ids)
+
+    _, expected = gradients(exact, [each.double() for each in (x, weights, *experts.buffers())], upstream)
+    layer, own = spread(experts, placement), slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+    held = [expert for expert, owner in enumerate(placement) if owner == rank]
+    inputs = [each[own].requires_grad_(trains_tokens) for each in (x, weights)]
+    tensors = [each.requires_grad_() for each in layer.buffers()]
+    layer(*inputs, ids[own]).backward(upstream[own])
+    for tensor, wanted in zip(inputs if trains_tokens else (), expected, strict=False):
+        torch.testing.assert_close(tensor.grad.double(), wanted[own], rtol=1e-4, atol=1e-4)
+    for tensor, wanted in zip(tensors, expected[2:], strict=bool(held)):
+        torch.testing.assert_close(tensor.grad.double(), wanted[held], rtol=1e-4, atol=1e-4)
 
 
 if __name__ == "__main__":
@@ -90,5 +117,7 @@ if __name__ == "__main__":
     matches_one_process(device, torch.float32, scattered, tokens=13 * rank)
     matches_one_process(device, torch.float32, [ranks - 1] * EXPERTS, tokens=40)
     matches_one_process(device, torch.float32, blocks, tokens=0)
+    gradients_match_one_process(device, scattered, [30, 0, 7, 11][:ranks])
+    gradients_match_one_process(device, [ranks - 1] * EXPERTS, [9] * ranks, trains_tokens=False)
     dist.destroy_process_group()
     print("passed")

@@ -84,20 +84,6 @@ def test_new_token_counts_reuse_a_few_kernels():
     assert compile_for(pick.randint(1, 8192) for _ in range(200)) == warmed
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("wanted", ["x", "logits", "gate_up", "down_bias"])
-def test_backward_raises(wanted, compiled):
-    experts = random_experts(4, 16, 16, torch.float32, "cpu", biases=True)
-    x, logits = random_tokens(3, experts)
-    {"x": x, "logits": logits, **dict(experts.named_buffers())}[wanted].requires_grad_()
-    torch.compiler.reset()
-    layer = torch.compile(both_ways, fullgraph=True, backend="aot_eager") if compiled else both_ways
-    for place in range(2):
-        out = layer(x, logits, experts)[place]
-        with pytest.raises(NotImplementedError, match="has no backward pass"):
-            out.sum().backward()
-
-
 def test_experts_hold_the_callers_own_tensors():
     gate_up, down = torch.nn.Parameter(torch.randn(2, 8, 6)), torch.randn(2, 4, 6, requires_grad=True).mT
     experts = tw.Experts(gate_up, down)

@@ -35,6 +35,17 @@ def test_one_token_in_eight_bits(device, code_dtype, scales):
     assert_close_in_eight_bits(out, oracles.moe(rows, experts, *oracles.route(logits, 3)), code_dtype)
 
 
+@pytest.mark.parametrize("smooth", [None, "shared", "expert"])
+@pytest.mark.parametrize("keywords", [{"biases": True, "interleaved": True}, {"gated": False}])
+def test_a_cpu_decodes_int8_as_it_runs_a_batch(dtype, smooth, keywords):
+    experts = eight_bit(5, 72, 40, torch.int8, "cpu", "column", smooth, **keywords)
+    x, logits = random_tokens(6, experts, dtype)
+    x[1], x[2, 3], x[3, 0] = 0, torch.nan, torch.inf
+    alone = torch.stack([tw.moe_layer(row, each, experts, 3) for row, each in zip(x, logits, strict=True)])
+    torch.testing.assert_close(alone, tw.moe_layer(x, logits, experts, 3), equal_nan=True)
+    assert alone.isnan().all(1).tolist() == [False, False, True, True, False, False]
+
+
 def test_one_token_takes_three_launches_and_more_must_be_sorted():
     experts = random_experts(8, 256, 128, torch.bfloat16, "meta")
     x, logits = random_tokens(2, experts)

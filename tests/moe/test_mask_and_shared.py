@@ -75,13 +75,6 @@ def test_under_torch_compile(device):
         assert torch.equal(compiled(*inputs), layer(*inputs))
 
 
-def test_backward_raises_for_shared_weights():
-    experts, shared = (random_experts(2, 8, 8, torch.float32, "cpu") for _ in range(2))
-    shared.down.requires_grad_()
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        tw.moe_layer(*random_tokens(3, experts), experts, 1, shared=shared).sum().backward()
-
-
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [

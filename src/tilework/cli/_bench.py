@@ -91,6 +91,28 @@ def layer(
 
 
 @app.command()
+def training(
+    models: Annotated[str | None, typer.Option(help="As for the layer.")] = None,
+    tokens: Annotated[str | None, typer.Option(help="Default: 8192 on a GPU, 16 on a CPU.")] = None,
+    json_path: JsonOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Time the layer's forward and backward passes in bf16, beside transformers' grouped_mm."""
+    from tilework.bench.layer.contenders import build_tilework, find_peers
+    from tilework.bench.layer.training import time_training
+    from tilework.bench.report import OURS
+
+    target = resolve_device(device)
+    shapes, counts, _ = parse_layer_options(
+        models, tokens or ("8192" if target.type == "cuda" else "16"), None, target
+    )
+    present, absent = find_peers(["transformers"], target)
+    builders = {OURS: build_tilework, **present}
+    cells = (time_training(shape, count, builders, target) for shape in shapes for count in counts)
+    _run("Forward and backward", target, absent, cells, len(shapes) * len(counts), json_path, graph=False)
+
+
+@app.command()
 def chart(
     results: Annotated[list[Path], typer.Argument(help="Files that `tilework bench --json` wrote.")],
     out: Annotated[Path, typer.Option(help="An .svg, .png or .pdf file.")] = Path("layer.svg"),

@@ -76,7 +76,7 @@ def fused_experts(
     check_type("expert_map", expert_map, torch.Tensor, optional=True)
     if expert_map is not None and global_num_experts != -1:
         check_shape("expert_map", expert_map, (global_num_experts,))
-    extras = () if quant_config is None else _biases_and_scales(quant_config, w1.dtype)
+    extras: tuple[Any, ...] = () if quant_config is None else _biases_and_scales(quant_config, w1.dtype)
 
     gated = not name.endswith("_no_mul")
     traced = trace(_ACTIVATIONS[name], (torch.float32,) * (2 if gated else 1))

@@ -13,9 +13,7 @@ class ModelExperts(Experts):
 
     def __init__(self, weights: ExpertWeights) -> None:
         self._program = weights.activation
-        arguments = weights._asdict()
-        arguments["activation"] = Program.parse(weights.activation)
-        super().__init__(**arguments)
+        super().__init__(**weights.arguments(Program.parse(weights.activation)))
         self.num_experts = len(weights.down)
 
     def _traced_activation(self) -> str:

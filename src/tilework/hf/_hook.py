@@ -9,6 +9,7 @@ from transformers.integrations.moe import use_experts_implementation
 from tilework.moe.layer import run_experts
 from tilework.moe.weights import ExpertWeights
 from tilework.pointwise import trace
+from tilework.runtime.gradients import autocast_dtype, wants_gradients
 
 # An nn.Module that `use_experts_implementation` has given layout flags and a gate.
 ExpertsModule = Any
@@ -29,9 +30,13 @@ def experts_forward(
 ) -> torch.Tensor:
     """Sum each token's chosen experts. The argument names are those that models pass by keyword."""
     experts = read_experts(module)
-    # Under autocast, activations can arrive in another dtype than the weights'.
-    x = hidden_states.to(experts.down.dtype)
-    return run_experts(x, experts, top_k_weights, top_k_index).to(hidden_states.dtype)
+    if wants_gradients(hidden_states, top_k_weights, *experts):
+        experts = experts._replace(derivative=_trace_activation(module, experts.down.shape[-1], True))
+    # Some models keep their activations in another dtype than the weights'.
+    dtype = autocast_dtype(hidden_states) or experts.down.dtype
+    if hidden_states.dtype == dtype:
+        return run_experts(hidden_states, experts, top_k_weights, top_k_index)
+    return run_experts(hidden_states.to(dtype), experts, top_k_weights, top_k_index).to(hidden_states.dtype)
 
 
 def refuse_fp8_experts(module: ExpertsModule, *args: object, **kwargs: object) -> NoReturn:
@@ -70,10 +75,10 @@ def _projection(module: ExpertsModule, name: str) -> torch.Tensor:
     return weight.mT if module.is_transposed else weight
 
 
-def _trace_activation(module: ExpertsModule, width: int) -> str:
+def _trace_activation(module: ExpertsModule, width: int, derivative: bool = False) -> str:
     owner = type(module).__name__
     if not module.has_gate:
-        return trace(module.act_fn, (torch.float32,), name=f"{owner}.act_fn", width=width)
+        return trace(module.act_fn, (torch.float32,), f"{owner}.act_fn", width, derivative)
 
     # A model's gate takes both projections joined as its weights are, and takes them apart itself.
     def concatenated(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -83,7 +88,7 @@ def _trace_activation(module: ExpertsModule, width: int) -> str:
         return module._apply_gate(torch.stack([gate, up], -1).flatten(-2))
 
     activation = concatenated if module.is_concatenated else interleaved
-    return trace(activation, (torch.float32, torch.float32), name=f"{owner}._apply_gate", width=width)
+    return trace(activation, (torch.float32, torch.float32), f"{owner}._apply_gate", width, derivative)
 
 
 def _refusal(module: ExpertsModule, reason: str) -> ValueError:

@@ -13,13 +13,14 @@ from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
 from tilework.ops.routing.problem import RoutingProblem
 from tilework.ops.sorting.policy import SortingPolicy, choose_sorting_policy, policy_for_counted_chunks
 from tilework.runtime.gpu import Gpu
-from tilework.runtime.sizes import clamp, power_of_two
+from tilework.runtime.sizes import ceil_div, clamp, power_of_two
 
 # Ranking compares all pairs of a chunk's routes, which stays under a microsecond up to here.
 _FUSED_CHUNK = 128
 _MOST_COUNTS_A_ROUTE = 8  # each chunk has a histogram, so short chunks of many experts would waste memory
 # `batch_invariant` tiles every batch as if it were this one, between the best for decoding and for prefill.
 _INVARIANT_HEIGHT, _INVARIANT_ROWS = 64, 1024
+_READ_AHEAD = 3 * 2**20  # what memory delivers in the microsecond between two launches
 
 
 def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
@@ -39,14 +40,25 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
         return choose_gemm_policy(step.product, gpu, height)
 
     steps = gate_up_step(problem, sorting is not None), down_step(problem, sorting is not None, scatter=False)
+    if any(step.product.scaled_depth for step in steps):
+        tile_m = min(
+            tile_m, 64
+        )  # both share a table of tiles, and a product with block scales goes no taller
     gate_up, down = (gemm_policy(step, tile_m) for step in steps)
     scatter = down.pipeline != "hopper"  # which stores by the copy engine, and that cannot scatter
     shared = [gemm_policy(step, None) for pair in shared_steps(problem)[:1] for step in pair]
     shared_gate_up, shared_down = shared or (None, None)
     tokens, activations = (choose_quant_policy(work, gpu) if work else None for work, _ in steps)
-    return MoePolicy(
+    policy = MoePolicy(
         routing, sorting, gate_up, down, scatter, shared_gate_up, shared_down, tokens, activations
     )
+    return policy if sorting else replace(policy, read_ahead=_read_ahead(problem, gate_up, gpu))
+
+
+def _read_ahead(problem: LayerProblem, gate_up: GemmPolicy, gpu: Gpu) -> int:
+    """It paid only where the first product fills the card about once, so that its blocks end together."""
+    blocks = problem.sort.routes * ceil_div(problem.gate_up.shape[1], gate_up.tile_n)
+    return _READ_AHEAD if gpu.capability >= 90 and gpu.processors <= blocks <= 2 * gpu.processors else 0
 
 
 def _choose_routing_and_sorting(
@@ -56,7 +68,9 @@ def _choose_routing_and_sorting(
     sorting = None if skips else choose_sorting_policy(problem.sort, gpu)
     if not isinstance(problem, LogitsProblem):
         return None, sorting
-    if not skips and not problem.batch_invariant:
+    if skips:
+        return _choose_fused_routing(problem.routing, gpu), None
+    if not problem.batch_invariant:
         fused = _choose_fused_routing(problem.routing, gpu)
         chunk = fused.rows * problem.k
         if chunk <= _FUSED_CHUNK and (

@@ -19,6 +19,13 @@ def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return F.silu(gate) * up
 
 
+# What tracing it gives. It captures nothing, so the default needs no check for changes on each call.
+_SWIGLU = (
+    "v0: float32 = input(); v1: float32 = input(); "
+    "v2: float32 = silu(v0); v3: float32 = mul(v2, v1); return v3"
+)
+
+
 class Experts(torch.nn.Module):
     """Expert e computes `down[e] @ activation(gate_up[e] @ x + gate_up_bias[e]) + down_bias[e]`.
 
@@ -79,13 +86,19 @@ class Experts(torch.nn.Module):
     def traced(self) -> ExpertWeights:
         """The experts as they are now: tensors, and what the activation captures, may have changed."""
         tensors = self._buffers | self._parameters  # far quicker than a Module's attributes
+        extras: list[Any]
         gate_up, down, *extras = [
             tensors[name] if name in tensors else getattr(self, name) for name in TENSORS
         ]
         return ExpertWeights(gate_up, down, self._traced_activation(), self.gated, self.interleaved, *extras)
 
     def _traced_activation(self) -> str:
-        return trace(self.activation, (torch.float32, torch.float32) if self.gated else (torch.float32,))
+        if self.activation is swiglu and self.gated:
+            return _SWIGLU
+        return trace(self.activation, (torch.float32,) * (1 + self.gated))
+
+    def traced_derivative(self) -> str:
+        return trace(self.activation, (torch.float32,) * (1 + self.gated), derivative=True)
 
     def quantize(
         self,
@@ -100,9 +113,8 @@ class Experts(torch.nn.Module):
         With them, a share `alpha` of each input channel's range moves into the weights first. All experts
         smooth a token alike, so that it is quantised once, unless `per_expert`.
         """
-        tensors = quantized(self.traced(), scheme, stats, alpha, per_expert)._asdict()
-        tensors["activation"] = self.activation
-        return Experts(**tensors)
+        rounded = quantized(self.traced(), scheme, stats, alpha, per_expert)
+        return Experts(**rounded.arguments(self.activation))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         if self.down_scale is None:

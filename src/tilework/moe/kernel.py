@@ -92,8 +92,9 @@ def combine_kernel(
         route = token * K + slot
         row = tl.load(places + route)
         # Whatever is read for a skipped route is dropped. A mask would make this load wait for the other.
-        source = addresses(weighted_routes, route if SCATTERED else tl.maximum(row, 0), columns)
-        total += tl.where((row >= 0) & (row < limit), tl.load(source, columns < hidden).to(tl.float32), 0.0)
+        exists = (row >= 0) & (row < limit)
+        source = addresses(weighted_routes, route if SCATTERED else tl.where(exists, row, 0), columns)
+        total += tl.where(exists, tl.load(source, columns < hidden).to(tl.float32), 0.0)
     if shared is not None:
         for place in tl.static_range(len(shared)):
             total += tl.load(shared[place] + tl.cast(token, tl.int64) * hidden + columns, columns < hidden)

@@ -1,9 +1,11 @@
 """`fused_moe` and `moe_layer`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from tilework.moe.backward.rules import layer_gradients
 from tilework.moe.defaults import choose_moe_policy
 from tilework.moe.experts import Experts
 from tilework.moe.plan import layer_launches
@@ -13,15 +15,23 @@ from tilework.moe.twin import fused_moe_on_cpu, moe_layer_on_cpu
 from tilework.moe.weights import ExpertWeights, unstacked
 from tilework.ops.routing.api import routing_arguments
 from tilework.runtime.checks import check_shape, check_type
+from tilework.runtime.gradients import Rule, autocast_dtype, wants_gradients
 from tilework.runtime.operator import Operator
-from tilework.runtime.rows import as_rows, as_vector, call_on_rows
+from tilework.runtime.rows import as_rows, as_vector
 
 _NO_SHARED = unstacked(None)
+_GRADIENTS = Rule(layer_gradients, results=1)
 _FUSED_MOE = Operator(
-    "fused_moe", GivenRoutesProblem, MoePolicy, choose_moe_policy, layer_launches, fused_moe_on_cpu
+    "fused_moe",
+    GivenRoutesProblem,
+    MoePolicy,
+    choose_moe_policy,
+    layer_launches,
+    fused_moe_on_cpu,
+    _GRADIENTS,
 )
 _MOE_LAYER = Operator(
-    "moe_layer", LogitsProblem, MoePolicy, choose_moe_policy, layer_launches, moe_layer_on_cpu
+    "moe_layer", LogitsProblem, MoePolicy, choose_moe_policy, layer_launches, moe_layer_on_cpu, _GRADIENTS
 )
 
 
@@ -45,10 +55,10 @@ def fused_moe(
 
     With `batch_invariant`, a token's bits depend neither on its neighbours nor on their number.
     """
-    check_type("experts", experts, Experts)
+    traced = _traced(experts, shared, x, weights)
     return run_experts(
         x,
-        experts.traced(),
+        traced,
         weights,
         ids,
         expert_mask=expert_mask,
@@ -79,7 +89,20 @@ def run_experts(
     )
     check_shape("ids", ids, (*x.shape[:-1], "k"))
     check_shape("weights", weights, ids.shape)
-    return call_on_rows(_FUSED_MOE, arguments, x.shape[:-1], None, policy)[0]
+    return _like(x, _FUSED_MOE(*arguments, policy=policy)[0])
+
+
+def run_and_keep(
+    x: torch.Tensor,
+    experts: ExpertWeights,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    expert_mask: torch.Tensor,
+) -> Sequence[torch.Tensor]:
+    """The output and, if `experts` has a derivative, what `expert_gradients` needs. For matrices."""
+    return _FUSED_MOE(
+        *_layer_arguments(x, experts, None, expert_mask, False), weights.contiguous(), ids, None
+    )
 
 
 def moe_layer(
@@ -100,11 +123,29 @@ def moe_layer(
     policy: MoePolicy | None = None,
 ) -> torch.Tensor:
     """`fused_moe(x, experts, *route(logits, k, ...))`, with the routing fused into the sort."""
-    check_type("experts", experts, Experts)
+    traced = _traced(experts, shared, x, logits)
     routing = routing_arguments(logits, k, score, renormalize, bias, groups, keep_groups, scale)
-    arguments = (*_layer_arguments(x, experts.traced(), shared, expert_mask, batch_invariant), *routing)
+    arguments = (*_layer_arguments(x, traced, shared, expert_mask, batch_invariant), *routing)
     check_shape("logits", logits, (*x.shape[:-1], "experts"))
-    return call_on_rows(_MOE_LAYER, arguments, x.shape[:-1], None, policy)[0]
+    return _like(x, _MOE_LAYER(*arguments, policy=policy)[0])
+
+
+def _traced(
+    experts: Experts, shared: Experts | None, x: torch.Tensor, routing: torch.Tensor
+) -> ExpertWeights:
+    """With the derivative, if autograd is recording and there can be a backward pass."""
+    check_type("experts", experts, Experts)
+    check_type("shared", shared, Experts, optional=True)
+    traced = experts.traced()
+    if torch.is_grad_enabled():
+        both = [traced] if shared is None else [traced, shared.traced()]
+        if wants_gradients(x, routing, *both[0], *both[-1]) and not any(each.is_quantized for each in both):
+            return traced._replace(derivative=experts.traced_derivative())
+    return traced
+
+
+def _like(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return rows if x.ndim == 2 else rows.view(x.shape)
 
 
 def _layer_arguments(
@@ -115,7 +156,11 @@ def _layer_arguments(
     batch_invariant: bool,
 ) -> tuple[Any, ...]:
     """A LayerProblem's fields."""
-    check_type("shared", shared, Experts, optional=True)
     check_type("batch_invariant", batch_invariant, bool)
-    shared_fields = _NO_SHARED if shared is None or not len(shared.down) else unstacked(shared.traced())
-    return as_rows("x", x), *experts, *shared_fields, as_vector("expert_mask", expert_mask), batch_invariant
+    rows, shared_fields = as_rows("x", x), _NO_SHARED
+    if lower := autocast_dtype(x):
+        rows, experts = rows.to(lower) if x.is_floating_point() else rows, experts.cast(lower)
+    if shared is not None and len(shared.down):
+        traced = shared.traced()._replace(derivative=shared.traced_derivative() if experts.derivative else "")
+        shared_fields = unstacked(traced.cast(lower) if lower else traced)
+    return rows, *experts, *shared_fields, as_vector("expert_mask", expert_mask), batch_invariant

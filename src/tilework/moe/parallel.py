@@ -2,19 +2,22 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
 import numpy
 import torch
 import torch.distributed as dist
 
-from tilework.moe.agreement import agree
+from tilework.moe.agreement import Mode, agree
+from tilework.moe.backward.rules import TRAINED
+from tilework.moe.exchange import Exchange, ExchangedLayer
 from tilework.moe.experts import Experts
 from tilework.moe.layer import fused_moe
+from tilework.moe.weights import ExpertWeights
 from tilework.ops.routing.problem import MOST_EXPERTS
 from tilework.ops.sorting.twin import renumbered
 from tilework.runtime.checks import INDICES, check_dtype, check_range, check_shape, check_type
 from tilework.runtime.explain import rehearse
+from tilework.runtime.gradients import autocast_dtype, wants_gradients
 from tilework.runtime.rows import as_rows
 
 
@@ -24,6 +27,7 @@ class ExpertParallel(torch.nn.Module):
     `local_experts` holds this rank's experts in ascending order; a rank without any may pass None. Every
     rank must make every call, each with its own tokens, however few. If one rank's call is bad, or the
     ranks disagree on shapes or placement, all of them raise. The constructor raises only on its own rank.
+    If any rank runs a backward pass through the result, all must.
 
     A call reads token counts on the host, so it synchronises and cannot be captured in a CUDA graph.
     """
@@ -54,11 +58,30 @@ class ExpertParallel(torch.nn.Module):
             raise ValueError("There is no process group; call torch.distributed.init_process_group first.")
         try:
             self._check(x, weights, ids)
+            experts, mode = self._traced(x, weights)
         except (TypeError, ValueError):
             agree(None, (), self.group)  # the other ranks are waiting to hear from this one
             raise
-        held = [] if self.local_experts is None else [*self.local_experts.state_dict(keep_vars=True).values()]
-        return _WithoutGradient.apply(self._exchange, x, weights, ids, *held)
+        rows, weights, ids = as_rows("x", x), as_rows("weights", weights), as_rows("ids", ids)
+        if lower := autocast_dtype(x):
+            rows, experts = rows.to(lower), experts.cast(lower)
+        exchange = self._agreed_exchange(rows, ids, mode)
+        # Every rank must answer the others' backward passes, even one that has nothing to learn itself.
+        trains = bool({Mode.TRAINING, Mode.EIGHT_BIT_TRAINING} & set(exchange.modes))
+        anchor = torch.empty(0, requires_grad=trains)
+        experts = experts if trains else experts._replace(derivative="")
+        trained = (getattr(experts, name) for name in TRAINED)
+        return ExchangedLayer.apply(exchange, experts, anchor, ids, rows, weights, *trained).view(x.shape)
+
+    def _traced(self, x: torch.Tensor, weights: torch.Tensor) -> tuple[ExpertWeights, Mode]:
+        module = self._experts_for(as_rows("x", x))
+        experts = module.traced()
+        trains = wants_gradients(x, weights, *experts)
+        if experts.is_quantized:
+            return experts, Mode.EIGHT_BIT_TRAINING if trains else Mode.EIGHT_BIT
+        if not torch.is_grad_enabled():
+            return experts, Mode.NO_GRAD
+        return experts._replace(derivative=module.traced_derivative()), Mode.TRAINING if trains else Mode.IDLE
 
     def _check(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> None:
         rank, ranks = dist.get_rank(self.group), dist.get_world_size(self.group)
@@ -74,56 +97,25 @@ class ExpertParallel(torch.nn.Module):
             raise ValueError(f"x is on {x.device}, which the group cannot send from; use nccl or gloo.")
         rehearse(fused_moe, x, experts, weights, ids)
 
-    def _exchange(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        rows, weights, ids = as_rows("x", x), as_rows("weights", weights), as_rows("ids", ids)
-        if x.device not in self._owners:
-            self._owners[x.device] = torch.tensor(self.expert_ranks, device=x.device)
-        owners, k = self._owners[x.device], ids.shape[1]
+    def _agreed_exchange(self, rows: torch.Tensor, ids: torch.Tensor, mode: Mode) -> Exchange:
+        if rows.device not in self._owners:
+            self._owners[rows.device] = torch.tensor(self.expert_ranks, device=rows.device)
+        owners = self._owners[rows.device]
 
         # A token goes to a rank once, however many of its experts are there. The extra row takes skipped ids.
         ranks = dist.get_world_size(self.group)
-        visits = torch.zeros(ranks + 1, len(rows), dtype=torch.bool, device=x.device)
+        visits = torch.zeros(ranks + 1, len(rows), dtype=torch.bool, device=rows.device)
         visits = visits.scatter_(0, renumbered(ids, owners).mT + 1, True)[1:]
         sent = visits.sum(1).tolist()
         tokens = visits.nonzero_static(size=sum(sent))[:, 1]
-        received = agree((rows.shape[1], k, x.dtype, self._placement), sent, self.group)
-
-        routes = torch.cat([weights.float().view(torch.int32), ids.clamp(-1, len(owners)).int()], 1)
-        guests, routes = (self._send(each[tokens], sent, received) for each in (rows, routes))
-        results = fused_moe(
-            guests,
-            self._experts_for(rows),
-            routes[:, :k].view(torch.float32),
-            routes[:, k:],
-            expert_mask=owners == dist.get_rank(self.group),
+        terms = (rows.shape[1], ids.shape[1], rows.dtype, self._placement, mode)
+        received, modes = agree(terms, sent, self.group)
+        return Exchange(
+            self.group, len(rows), tokens, sent, received, owners == dist.get_rank(self.group), modes
         )
-        returned = self._send(results, received, sent)
-
-        # Rank by rank: no token is in one rank's share twice, so the order of every sum is fixed.
-        total = torch.zeros(rows.shape, dtype=torch.float32, device=x.device)
-        for share, places in zip(returned.split(sent), tokens.split(sent), strict=True):
-            total.index_add_(0, places, share.float())
-        return total.to(x.dtype).view(x.shape)
-
-    def _send(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        arrived = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(arrived, rows, received, sent, self.group)
-        return arrived
 
     def _experts_for(self, rows: torch.Tensor) -> Experts:
         if self.local_experts is not None:
             return self.local_experts
         hidden = rows.shape[1]
         return Experts(rows.new_empty(0, 2, hidden), rows.new_empty(0, hidden, 1))
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Collectives cut autograd's graph in silence. This makes backward raise instead."""
-
-    @staticmethod
-    def forward(ctx: Any, exchange: Any, *tensors: torch.Tensor) -> torch.Tensor:
-        return exchange(*tensors[:3])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
-        raise NotImplementedError("ExpertParallel has no backward pass; detach its inputs and weights.")

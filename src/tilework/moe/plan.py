@@ -24,6 +24,7 @@ from tilework.ops.routing.policy import RoutingPolicy
 from tilework.ops.sorting.epilogue import CompactLayout, write_compact
 from tilework.ops.sorting.plan import compact_layout, counting_launches, placing_launches, sorting_arguments
 from tilework.ops.sorting.policy import SortingPolicy
+from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div
@@ -118,21 +119,46 @@ def _fused_routing(
 
 
 def _combine(problem: LayerProblem, policy: MoePolicy, gpu: Gpu, layout: CompactLayout) -> Launch:
-    tokens, hidden = problem.x.shape
+    sort = problem.sort
+    return combine_launch(
+        weighted_routes(problem),
+        *((layout.rows, sort.routes) if policy.sorting else (sort.ids, problem.experts)),
+        problem.outputs[0],
+        problem.slots,
+        gpu,
+        shared=tuple(shared_outputs(problem)),
+        scattered=policy.scatter or not policy.sorting,
+        overlap=policy.down.overlap,
+    )
+
+
+def combine_launch(
+    rows: Buffer,
+    places: Buffer,
+    limit: int,
+    out: Buffer,
+    k: int,
+    gpu: Gpu,
+    *,
+    shared: tuple[Buffer, ...] = (),
+    scattered: bool = False,
+    overlap: bool = False,
+) -> Launch:
+    tokens, hidden = out.shape
     # One vector to a lane. Few tokens take one warp a block, to spread over the processors.
     warps = 4 if tokens >= gpu.processors else 1
     width = 8 * gpu.lanes * warps
     arguments = {
-        "weighted_routes": matrix(weighted_routes(problem)),
-        "places": layout.rows if policy.sorting else problem.sort.ids,
-        "limit": Varying(problem.sort.routes if policy.sorting else problem.experts),
-        "shared": tuple(shared_outputs(problem)) or None,
-        "out": matrix(problem.outputs[0]),
+        "weighted_routes": matrix(rows),
+        "places": places,
+        "limit": Varying(limit),
+        "shared": shared or None,
+        "out": matrix(out),
         "hidden": hidden,
-        "K": problem.sort.ids.shape[1],
-        "SCATTERED": policy.scatter or not policy.sorting,
+        "K": k,
+        "SCATTERED": scattered,
         "WIDTH": width,
-        "OVERLAP": policy.down.overlap,
+        "OVERLAP": overlap,
     }
     blocks = tokens * ceil_div(hidden, width)
-    return Launch("sum of routes", combine_kernel, blocks, arguments, warps, overlap=policy.down.overlap)
+    return Launch("sum of routes", combine_kernel, blocks, arguments, warps, overlap=overlap)

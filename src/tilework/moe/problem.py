@@ -32,6 +32,7 @@ class LayerProblem(Problem):
     down_scale: Buffer | None
     gate_up_smooth: Buffer | None
     down_smooth: Buffer | None
+    derivative: str
     # A stack of one for each shared expert, since each is a dense product of its own.
     shared_gate_up: tuple[Buffer, ...]
     shared_down: tuple[Buffer, ...]
@@ -44,6 +45,7 @@ class LayerProblem(Problem):
     shared_down_scale: tuple[Buffer, ...]
     shared_gate_up_smooth: tuple[Buffer, ...]
     shared_down_smooth: tuple[Buffer, ...]
+    shared_derivative: str
     expert_mask: Buffer | None
     batch_invariant: bool
 
@@ -98,7 +100,20 @@ class LayerProblem(Problem):
         return self.experts if self.expert_mask is None else self.expert_mask.numel
 
     def results(self) -> tuple[Buffer, ...]:
-        return (result(0, self.x.shape, self.x.dtype),)
+        return (result(0, self.x.shape, self.x.dtype), *self.kept)
+
+    @property
+    def kept(self) -> tuple[Buffer, ...]:
+        """For a backward pass: the activation's arguments by route, then those of each shared expert."""
+        if not self.derivative:
+            return ()
+        shapes = [(self.tokens * self.slots, self.gate_up.shape[1])]
+        shapes += [(self.tokens, each.shape[1]) for each in self.shared_gate_up]
+        return tuple(result(place, shape, self.x.dtype) for place, shape in enumerate(shapes, 1))
+
+    @property
+    def slots(self) -> int:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -126,6 +141,10 @@ class GivenRoutesProblem(LayerProblem):
     def route_weights(self) -> Buffer:
         return self.weights
 
+    @property
+    def slots(self) -> int:
+        return self.ids.shape[1]
+
 
 @dataclass(frozen=True)
 class LogitsProblem(LayerProblem):
@@ -144,9 +163,8 @@ class LogitsProblem(LayerProblem):
 
     @property
     def routing(self) -> RoutingProblem:
-        ids = Buffer.dense("ids", (self.tokens, self.k), torch.int32)
         rule = (self.score, self.renormalize, self.bias, self.groups, self.keep_groups, self.scale)
-        return RoutingProblem((self.route_weights, ids), self.logits, self.k, *rule)
+        return RoutingProblem(self._routes, self.logits, self.k, *rule)
 
     @property
     def sort(self) -> Sort:
@@ -154,4 +172,19 @@ class LogitsProblem(LayerProblem):
 
     @property
     def route_weights(self) -> Buffer:
-        return Buffer.dense("weights", (self.tokens, self.k), torch.float32)
+        return self._routes[0]
+
+    @property
+    def slots(self) -> int:
+        return self.k
+
+    def results(self) -> tuple[Buffer, ...]:
+        return super().results() + (self._routes if self.derivative else ())
+
+    @property
+    def _routes(self) -> tuple[Buffer, Buffer]:
+        """Weights and ids. They are workspace, unless a backward pass needs them."""
+        shape, place = (self.tokens, self.k), 1 + len(self.kept)
+        if self.derivative:
+            return result(place, shape, torch.float32), result(place + 1, shape, torch.int32)
+        return Buffer.dense("weights", shape, torch.float32), Buffer.dense("ids", shape, torch.int32)

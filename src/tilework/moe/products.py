@@ -29,7 +29,11 @@ def gate_up_step(problem: LayerProblem, is_sorted: bool = True, read_ahead: int 
     sort, experts = problem.sort, problem.routed
     tokens = Term.of(problem.x, gather=max(sort.ids.shape[1], 1))
     dense = _gate_up("gate and up", experts, sort.routes, tokens, _activations(problem))
-    product = replace(_by_experts(dense, problem, is_sorted), upcoming=_upcoming(problem, read_ahead))
+    product = replace(
+        _by_experts(dense, problem, is_sorted),
+        upcoming=_upcoming(problem, read_ahead),
+        kept=_kept(problem, 0, gather=1),
+    )
     if experts.first.smooths_by_expert:  # each route then has codes of its own, which are written in order
         return _step(replace(product, a=Term.of(problem.x)), experts.first, sort.routes)
     return _step(product, experts.first, problem.tokens)
@@ -57,11 +61,11 @@ def down_step(problem: LayerProblem, is_sorted: bool = True, scatter: bool = Tru
 def shared_steps(problem: LayerProblem) -> list[tuple[Step, Step]]:
     """Every token visits a shared expert, so its products are dense."""
     pairs, tokens = [], problem.tokens
-    for expert, output in zip(problem.shared, shared_outputs(problem), strict=True):
+    for place, (expert, output) in enumerate(zip(problem.shared, shared_outputs(problem), strict=True), 1):
         shape = (tokens, expert.down.shape[2])
         activations = Term.of(Buffer.dense("shared_activations", shape, problem.x.dtype))
         gate_up = _gate_up("shared gate and up", expert, tokens, Term.of(problem.x), activations)
-        biases = _biases(expert.down_bias)
+        gate_up, biases = replace(gate_up, kept=_kept(problem, place)), _biases(expert.down_bias)
         down = Product("shared down", tokens, activations, expert.down.mT, Term.of(output), biases=biases)
         pairs.append(
             (_step(gate_up, expert.first, tokens), _step(down, expert.second._replace(smooth=None), tokens))
@@ -84,6 +88,10 @@ def _by_experts(product: Product, problem: LayerProblem, is_sorted: bool) -> Pro
     return replace(product, grouped=True, row_groups=problem.sort.ids)
 
 
+def _kept(problem: LayerProblem, place: int, gather: int | None = None) -> Term | None:
+    return Term.of(problem.kept[place], gather) if problem.derivative else None
+
+
 def _upcoming(problem: LayerProblem, read_ahead: int) -> Upcoming | None:
     down, size = problem.down, problem.down.dtype.itemsize
     experts, hidden, intermediate = down.shape
@@ -91,9 +99,7 @@ def _upcoming(problem: LayerProblem, read_ahead: int) -> Upcoming | None:
     if not (read_ahead and is_dense and down.aligned and down.strides[0] * size % VECTOR_BYTES == 0):
         return None
     touched = max(min(problem.sort.routes, experts), 1)
-    return Upcoming(
-        down, min(abs(read_ahead) // touched, hidden * intermediate * size) * (1 if read_ahead > 0 else -1)
-    )
+    return Upcoming(down, min(read_ahead // touched, hidden * intermediate * size))
 
 
 def _gate_up(name: str, experts: ExpertWeights, rows: int, a: Term, out: Term) -> Product:

@@ -74,6 +74,7 @@ class ExpertWeights(NamedTuple):
     down_scale: Described | None = None
     gate_up_smooth: Described | None = None
     down_smooth: Described | None = None
+    derivative: str = ""  # of the activation. With it, a call keeps what a backward pass needs
 
     @property
     def first(self) -> Projection:
@@ -91,6 +92,16 @@ class ExpertWeights(NamedTuple):
     def pairing(self) -> str:
         return "none" if not self.gated else "interleaved" if self.interleaved else "halves"
 
+    def arguments(self, activation: Any) -> dict[str, Any]:
+        """Those that make an `Experts` of these tensors."""
+        names = (*TENSORS, "gated", "interleaved")
+        return {"activation": activation, **{name: getattr(self, name) for name in names}}
+
+    def cast(self, dtype: torch.dtype) -> "ExpertWeights":
+        if self.is_quantized:
+            return self
+        return self._replace(gate_up=self.gate_up.to(dtype), down=self.down.to(dtype))
+
     def check(self) -> None:
         check_shape("down", self.down, ("experts", "hidden", "intermediate"))
         experts, hidden, intermediate = self.down.shape
@@ -106,13 +117,13 @@ class ExpertWeights(NamedTuple):
             )
 
 
-TENSORS = ("gate_up", "down", *ExpertWeights._field_defaults)
+TENSORS = ("gate_up", "down", *ExpertWeights._fields[5:-1])
 
 
 def unstacked(experts: ExpertWeights | None) -> list[Any]:
     """The fields, with a list of stacks of one in place of each tensor. An operator's lists hold no None."""
     if experts is None:
-        return [[], [], "", False, False, *([] for _ in TENSORS[2:])]
+        return [[], [], "", False, False, *([] for _ in TENSORS[2:]), ""]
 
     def split(tensor: Described) -> list[torch.Tensor]:
         if tensor is None:

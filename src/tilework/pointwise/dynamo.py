@@ -21,13 +21,18 @@ from tilework.runtime.errors import TraceError
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 
+_RECORDED = torch.ones((), device="cpu", requires_grad=True)
 _mailbox = threading.local()  # a compile-time callback has no way to return a value
 
 
-def trace_in_dynamo(fn: Function, dtypes: tuple[torch.dtype, ...], name: str, width: int | None) -> str:
+def trace_in_dynamo(
+    fn: Function, dtypes: tuple[torch.dtype, ...], name: str, width: int | None, derivative: bool
+) -> str:
     runs = []
     for shape in probe_shapes(None if width is None else operator.index(width)):  # index() fixes a symbol
         probes = [torch.ones(shape, dtype=dtype, device="cpu") for dtype in dtypes]
+        if derivative:  # or Dynamo would inline an autograd.Function, and its backward would be lost
+            probes = [probe * _RECORDED if probe.is_floating_point() else probe.clone() for probe in probes]
         results = as_tensors(fn(*[probe.clone() for probe in probes]), name)
         runs.append((probes, [result.clone() for result in results]))  # the last clone marks the end
     comptime(_record_runs)
@@ -38,13 +43,13 @@ def trace_in_dynamo(fn: Function, dtypes: tuple[torch.dtype, ...], name: str, wi
 
 
 def _record_runs(context: ComptimeContext) -> None:
-    dtypes, name = (context.get_local(local).as_python_constant() for local in ("dtypes", "name"))
+    settings = [context.get_local(local).as_python_constant() for local in ("dtypes", "name", "derivative")]
     proxies: Any = context.get_local("runs").as_proxy()
     runs = (
         (_extract(probes, results), _fixed(_example(probes[0].node).shape)) for probes, results in proxies
     )
     try:
-        _mailbox.outcome = record(runs, dtypes, name), ""
+        _mailbox.outcome = record(runs, *settings), ""
     except TraceError as error:  # raised from here, it would be reported as a bug in Dynamo
         _mailbox.outcome = "", str(error)
 
@@ -69,6 +74,8 @@ def _extract(probes: list[torch.fx.Proxy], results: list[torch.fx.Proxy]) -> Gra
     node = probes[-1].node
     while node is not results[-1].node:
         node = node.next
+        if node.op == "get_attr":
+            raise Refusal("calls an autograd.Function or another subgraph")
         if not isinstance(_example(node), _SYMBOLIC):
             copies[node] = graph.node_copy(node, copy_of)
     graph.output([copies[result.node] for result in results])

@@ -23,6 +23,11 @@ _DECOMPOSED = (
     *("addcdiv", "addcmul", "deg2rad", "rad2deg", "frac", "heaviside", "lerp", "logaddexp", "logaddexp2"),
     *("logit", "sinc", "xlogy", "special_xlog1py", "special_entr"),
     *("isinf", "isneginf", "isposinf", "masked_fill", "nan_to_num"),
+    # What autograd records for the activations, and for taking a gate apart.
+    *(f"{name}_backward" for name in ("silu", "gelu", "sigmoid", "tanh", "threshold", "leaky_relu", "elu")),
+    *(f"{name}_backward" for name in ("hardtanh", "hardswish", "hardsigmoid")),
+    *(f"{name}_backward" for name in ("mish", "softplus", "log_sigmoid", "logit", "glu", "rrelu_with_noise")),
+    *(f"{name}_backward" for name in ("slice", "select", "_prelu_kernel")),
 )
 
 
@@ -30,7 +35,14 @@ _DECOMPOSED = (
 def decompositions() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
     stock = get_decompositions([getattr(aten, name) for name in _DECOMPOSED])
-    return {**stock, aten.rrelu_with_noise.default: _rrelu}
+    shrinks = dict.fromkeys(
+        (aten.hardshrink_backward.default, aten.softshrink_backward.default), _shrink_backward
+    )
+    return {**stock, **shrinks, aten.rrelu_with_noise.default: _rrelu}
+
+
+def _shrink_backward(upstream: torch.Tensor, x: torch.Tensor, limit: float) -> torch.Tensor:
+    return torch.where(x.abs() <= limit, 0, upstream)
 
 
 def _rrelu(

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilework.pointwise.builder import Refusal
+from tilework.pointwise.derivative import differentiated
 from tilework.pointwise.graph import READS_DATA, lower_graph
 from tilework.pointwise.lowerings import decompositions
 from tilework.runtime.errors import TraceError
@@ -32,10 +33,19 @@ def probe_shapes(width: int | None) -> tuple[Shape, Shape]:
     return (2, width or 4), (3, width or 6)
 
 
-def record(runs: Iterable[tuple[Function, Shape]], dtypes: tuple[torch.dtype, ...], name: str) -> str:
-    """The one program that all of the runs compute."""
+def record(
+    runs: Iterable[tuple[Function, Shape]],
+    dtypes: tuple[torch.dtype, ...],
+    name: str,
+    derivative: bool = False,
+) -> str:
+    """The one program that all of the runs compute, or its derivative."""
     try:
         with _isolated():
+            if derivative:
+                name = f"the derivative of {name} (which torch.no_grad() does without)"
+                runs = [(_to_derivative(fn, dtypes, shape), shape) for fn, shape in runs]
+                dtypes = (*dtypes, torch.float32)
             texts = {lower_graph(_to_graph(fn, dtypes, shape, name), dtypes, shape) for fn, shape in runs}
         if len(texts) > 1:
             raise Refusal("depends on its arguments' shape, or changes from call to call")
@@ -75,6 +85,17 @@ class _RefuseReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _to_derivative(fn: Function, dtypes: tuple[torch.dtype, ...], shape: Shape) -> Function:
+    try:
+        return differentiated(fn, dtypes, shape)
+    except Exception as error:
+        raise Refusal(f"fails under autograd: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")
+
+
 def _to_graph(fn: Function, dtypes: tuple[torch.dtype, ...], shape: Shape, name: str) -> torch.fx.GraphModule:
     def call(*probes: torch.Tensor) -> list[torch.Tensor]:
         with _RefuseReads():
@@ -88,5 +109,4 @@ def _to_graph(fn: Function, dtypes: tuple[torch.dtype, ...], shape: Shape, name:
     except (Refusal, TraceError):
         raise
     except Exception as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise Refusal(f"fails on {len(dtypes)} argument(s) of shape {shape}: {reason}") from error
+        raise Refusal(f"fails on {len(dtypes)} argument(s) of shape {shape}: {_first_line(error)}") from error

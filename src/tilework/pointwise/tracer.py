@@ -17,28 +17,34 @@ _recording = threading.RLock()
 
 
 def trace(
-    fn: Function, dtypes: tuple[torch.dtype, ...], name: str = "activation", width: int | None = None
+    fn: Function,
+    dtypes: tuple[torch.dtype, ...],
+    name: str = "activation",
+    width: int | None = None,
+    derivative: bool = False,
 ) -> str:
     """The text of the program that `fn` computes on positional arguments of these dtypes.
 
     `fn` returns a tensor or a tuple of them, each element computed from the same element of each argument.
     It can capture numbers but not tensors, and take up to 512 steps. Anything else raises a TraceError
     that calls it `name`. `width` is the size of the arguments' last dimension, for a function that cares.
+
+    With `derivative`, the program takes the result's gradient last, and returns one for each argument.
     """
     if torch.compiler.is_dynamo_compiling():
         # Imported here because importing Dynamo takes a second.
         from tilework.pointwise.dynamo import trace_in_dynamo
 
         _check(fn, dtypes, name)
-        return trace_in_dynamo(fn, dtypes, name, width)
+        return trace_in_dynamo(fn, dtypes, name, width, derivative)
 
     summary = fingerprint(fn)
-    key = (summary, dtypes, width, torch.get_default_dtype())
+    key = (summary, dtypes, width, derivative, torch.get_default_dtype())
     text = _texts.get(key)
     if text is None:
         _check(fn, dtypes, name)
         with _recording:
-            text = record([(fn, shape) for shape in probe_shapes(width)], dtypes, name)
+            text = record([(fn, shape) for shape in probe_shapes(width)], dtypes, name, derivative)
             # A capture may have changed while the function ran.
             if summary is not None and summary == fingerprint(fn):
                 _texts[key] = text

@@ -13,7 +13,7 @@ _NUMBERS: dict[type, tuple[type, ...]] = {int: (int, torch.SymInt), float: (floa
 
 
 def check_type(name: str, value: object, expected: type, *, optional: bool = False) -> None:
-    if value is None and optional:
+    if type(value) is expected or (value is None and optional):
         return
     kinds = _NUMBERS.get(expected, expected)
     if not isinstance(value, kinds) or (isinstance(value, bool) and expected is not bool):
@@ -28,10 +28,13 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype])
 def check_shape(name: str, tensor: Buffer | torch.Tensor, expected: Sequence[int | str]) -> None:
     """A string in `expected` names an axis that may have any size."""
     shape = tensor.shape
-    if len(shape) != len(expected) or any(
-        not isinstance(wanted, str) and size != wanted for size, wanted in zip(shape, expected, strict=True)
-    ):
-        raise ValueError(f"{name} has shape {list(shape)}; it must be [{', '.join(map(str, expected))}].")
+    if len(shape) == len(expected):
+        for axis, wanted in enumerate(expected):
+            if type(wanted) is not str and shape[axis] != wanted:
+                break
+        else:
+            return
+    raise ValueError(f"{name} has shape {list(shape)}; it must be [{', '.join(map(str, expected))}].")
 
 
 def check_separate_elements(output: Buffer) -> None:

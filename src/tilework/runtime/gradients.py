@@ -1,38 +1,49 @@
-"""Make backward raise for an operator that has no gradient, so that none is dropped in silence."""
+"""Join an operator's gradient rule to autograd. A gradient that the rule does not give raises in backward."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 
-# An operator, so that it raises when backward runs and not when torch.compile traces it.
-@torch.library.custom_op("tilework::missing_gradient", mutates_args=())
-def _missing_gradient(
-    grad: torch.Tensor, operator: str, shape: list[int], dtype: torch.dtype
-) -> torch.Tensor:
-    raise NotImplementedError(
-        f"{operator} has no backward pass; detach its inputs, or train with another implementation."
+class Backward(NamedTuple):
+    """What a rule is given."""
+
+    operator: Any
+    arguments: Any  # as attributes, named as in the Problem
+    kept: list[torch.Tensor]  # the results that exist only for this, or that have no gradient
+    grads: list[Any]  # of the other results; None for one that was not used
+    wanted: set[str]  # the arguments that need a gradient
+    wanted_places: dict[str, set[int]]  # and in an argument that is a list, which of its tensors do
+
+
+class Rule(NamedTuple):
+    # The gradients by argument, or else what it is about the call that has none.
+    gradients: Callable[[Backward], dict[str, Any] | str]
+    results: int | None = None  # how many of the first have gradients, if not all
+
+
+def wants_gradients(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(each, torch.Tensor) and each.requires_grad for each in values
     )
 
 
-@_missing_gradient.register_fake
-def _(grad: torch.Tensor, operator: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    return grad.new_empty(shape, dtype=dtype)
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """What autocast wants products in on this tensor's device, if it is on."""
+    if not torch._C._is_any_autocast_enabled() or tensor.device.type not in ("cpu", "cuda"):
+        return None
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def refuse_gradients(operator: str) -> None:
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-        ctx.inputs = [tree_map(_Wanted.of, value) if _holds_tensors(value) else None for value in inputs]
-
-    def backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
-        def refuse(wanted: _Wanted) -> torch.Tensor:
-            return _missing_gradient(grads[0], operator, wanted.shape, wanted.dtype)
-
-        return tuple(tree_map_only(_Wanted, refuse, ctx.inputs))
-
-    torch.library.register_autograd(operator, backward, setup_context=remember)
+def refuse_second_derivatives(operator: str) -> None:
+    """Call it in a backward pass, where grad mode is on only under `create_graph`."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(f"{operator} has no second derivatives; use create_graph=False.")
 
 
 def refuse_tangents(operator: str, tensors: list[torch.Tensor]) -> None:
@@ -43,11 +54,79 @@ def refuse_tangents(operator: str, tensors: list[torch.Tensor]) -> None:
         raise NotImplementedError(f"{operator} has no forward-mode derivative; detach its inputs.")
 
 
+def register_gradients(operator: Any, name: str, fields: Sequence[str], rule: Rule | None) -> None:
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+        ctx.wanted = [tree_map(_Wanted.of, value) if _holds_tensors(value) else None for value in inputs]
+        if rule is not None:
+            ctx.set_materialize_grads(False)
+            kept = output[rule.results or len(output) :]
+            ctx.mark_non_differentiable(*kept)
+            leaves, ctx.structure = tree_flatten((list(inputs), list(kept)))
+            ctx.leaves = [_SAVED if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            ctx.save_for_backward(*(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)))
+
+    def backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
+        refuse_second_derivatives(name)
+        given = next((grad for grad in grads if grad is not None), None)
+        if given is None:
+            return tuple(tree_map(lambda _: None, ctx.wanted))
+        found: dict[str, Any] | str = ""
+        if rule is not None:
+            saved = iter(ctx.saved_tensors)
+            leaves = [next(saved) if leaf is _SAVED else leaf for leaf in ctx.leaves]
+            inputs, kept = tree_unflatten(leaves, ctx.structure)
+            needs = zip(fields, ctx.wanted, strict=True)
+            places = {
+                field: {at for at, each in enumerate(tree_flatten(need)[0]) if each} for field, need in needs
+            }
+            wanted = {field for field in places if places[field]}
+            arguments = SimpleNamespace(**dict(zip(fields, inputs, strict=True)))
+            with torch.autocast(given.device.type, enabled=False):
+                found = rule.gradients(
+                    Backward(operator, arguments, kept, grads[: rule.results], wanted, places)
+                )
+
+        def checked(field: str, need: Any, gradient: Any) -> Any:
+            if isinstance(need, list):
+                return [
+                    checked(field, *pair) for pair in zip(need, gradient or [None] * len(need), strict=True)
+                ]
+            if need is None or gradient is not None:
+                return need and gradient.to(need.dtype)
+            return _missing_gradient(given, name, found if isinstance(found, str) else field, *need.like)
+
+        by_field = found if isinstance(found, dict) else {}
+        return tuple(
+            checked(field, need, by_field.get(field)) for field, need in zip(fields, ctx.wanted, strict=True)
+        )
+
+    torch.library.register_autograd(name, backward, setup_context=remember)
+
+
+# An operator, so that it raises when backward runs and not when torch.compile traces it.
+@torch.library.custom_op("tilework::missing_gradient", mutates_args=())
+def _missing_gradient(
+    grad: torch.Tensor, operator: str, subject: str, shape: list[int], dtype: torch.dtype
+) -> torch.Tensor:
+    raise NotImplementedError(
+        f"{operator} has no backward pass{subject and ' for '}{subject}; "
+        "detach its inputs, or train with another implementation."
+    )
+
+
+@_missing_gradient.register_fake
+def _(grad: torch.Tensor, operator: str, subject: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    return grad.new_empty(shape, dtype=dtype)
+
+
+_SAVED = object()  # stands for a tensor that autograd holds
+
+
 class _Wanted:
     """The shape and dtype of a gradient that autograd will ask for."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.shape, self.dtype = list(tensor.shape), tensor.dtype
+        self.dtype, self.like = tensor.dtype, (list(tensor.shape), tensor.dtype)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "_Wanted | None":

@@ -1,7 +1,6 @@
 """Turn a Launch into a function of the call's addresses."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,23 +28,34 @@ def load(launch: Launch, gpu: Gpu, device: torch.device) -> Runner:
         if any(buffer.dtype == torch.bfloat16 for buffer in launch.buffers()):
             raise TypeError("Triton's interpreter computes bfloat16 wrongly; use float16 or float32 with it.")
         return functools.partial(_interpret, launch, arguments)
-    start = compile_launch(launch, gpu, device)[launch.blocks, 1, 1]
-    bind = _binder(arguments)
-    return lambda places, stream: start(*bind(places), stream=stream)
+    kernel = compile_launch(launch, gpu, device)
+    kernel[launch.blocks, 1, 1]  # loads it
+    return _runner(kernel, launch.blocks, arguments)
 
 
-def _binder(values: Sequence[Any]) -> Callable[[Places], tuple[Any, ...]]:
-    """Only the arguments that hold a Buffer are visited on each call."""
-    holes = [(place, _filler(value)) for place, value in enumerate(values) if buffers_in(value)]
-    template = list(values)
+def _runner(kernel: Any, blocks: int, arguments: Sequence[Any]) -> Runner:
+    """Write the call out as one expression. Walking the groups of arguments would double the host's time.
 
-    def bind(places: Places) -> tuple[Any, ...]:
-        filled = template.copy()
-        for place, fill in holes:
-            filled[place] = fill(places)
-        return tuple(filled)
+    It goes past Triton's launch hooks, for the same reason. The text holds only numbered names.
+    """
+    scope: dict[str, Any] = {}
 
-    return bind
+    def named(value: Any) -> str:
+        scope[name := f"v{len(scope)}"] = value
+        return name
+
+    def expression(value: Any) -> str:
+        if not buffers_in(value):
+            return named(value)
+        if isinstance(value, tuple):
+            return f"({', '.join(map(expression, value))},)"
+        if isinstance(value, TensorMap):
+            return f"{named(_descriptors(value))}(places[{named(value.buffer.name)}])"
+        return f"places[{named(value.name)}]"
+
+    after_stream = (kernel.function, kernel.packed_metadata, None, None, None, *arguments)
+    call = f"{named(kernel.run)}({named(blocks)}, 1, 1, stream, {', '.join(map(expression, after_stream))})"
+    return eval(f"lambda places, stream: {call}", scope)
 
 
 class _Memory(NamedTuple):
@@ -58,17 +68,12 @@ class _Memory(NamedTuple):
         return self.address
 
 
-def _filler(value: Any) -> Callable[[Places], Any]:
-    if isinstance(value, tuple):
-        return _binder(value)
-    if not isinstance(value, TensorMap):
-        return operator.itemgetter(value.name)
-
+def _descriptors(tensor_map: TensorMap) -> Callable[[int], Any]:
     @functools.lru_cache(_CACHED_DESCRIPTORS)
     def descriptor_at(address: int) -> Any:
-        return make_descriptor(value, _Memory(address, value.buffer.dtype))
+        return make_descriptor(tensor_map, _Memory(address, tensor_map.buffer.dtype))
 
-    return lambda places: descriptor_at(places[value.buffer.name])
+    return descriptor_at
 
 
 def _interpret(launch: Launch, arguments: Sequence[Any], tensors: Places, stream: int) -> None:

@@ -11,7 +11,7 @@ from tilework.runtime.buffer import VECTOR_BYTES, Buffer
 from tilework.runtime.checks import check_dtype, check_separate_elements, check_shape, check_type
 from tilework.runtime.dispatch import PLAIN_TYPES, are_plain, is_observed
 from tilework.runtime.gpu import Gpu, gpu_of
-from tilework.runtime.gradients import refuse_gradients, refuse_tangents
+from tilework.runtime.gradients import Rule, refuse_tangents, register_gradients
 from tilework.runtime.launch import Launch, buffers_in
 from tilework.runtime.overlap import coincide, overlap
 from tilework.runtime.plan import Plan
@@ -42,7 +42,7 @@ class Operator:
     """Registers `tilework::name`, which returns new tensors, and `tilework::name_into`, which fills `out`.
 
     `choose(problem, gpu)` gives the default Policy and `launches(problem, policy, gpu)` what to launch.
-    `twin(out, **arguments)` fills `out` on the CPU.
+    `twin(out, **arguments)` fills `out` on the CPU. Without `gradients`, a backward pass raises.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class Operator:
         choose: Callable[[Any, Gpu], Policy],
         launches: Callable[[Any, Any, Gpu], Iterable[Launch]],
         twin: Callable[..., None],
+        gradients: Rule | None = None,
     ) -> None:
         self.name, self.problem_type, self.policy_type = name, problem, policy
         self._choose, self._launches, self._twin = choose, launches, twin
@@ -64,7 +65,7 @@ class Operator:
             for place, (name, kind) in enumerate(self._fields)
             if kind.startswith("Tensor") or kind == "int[]"
         ]
-        self._register()
+        self._register(gradients)
 
     def __call__(self, *arguments: Any, policy: Policy | None = None, out: Tensors = ()) -> Tensors:
         """`arguments` follow the Problem's fields."""
@@ -124,13 +125,13 @@ class Operator:
                 ):
                     raise ValueError(f"{output_name} shares memory with {name}; pass a tensor of its own.")
 
-    def _register(self) -> None:
+    def _register(self, gradients: Rule | None) -> None:
         typed = ", ".join(f"{kind} {name}" for name, kind in self._fields[1:])
         name = f"tilework::{self.name}"
         torch.library.define(name, f"(str policy, {typed}) -> Tensor[]")
         torch.library.impl(name, "default", functools.partial(self._run, ()))
         torch.library.register_fake(name, functools.partial(self._fake, ()))
-        refuse_gradients(name)
+        register_gradients(self, name, ["policy", *self._names], gradients)
         torch.library.define(f"{name}_into", f"(Tensor(a!)[] out, str policy, {typed}) -> ()")
         torch.library.impl(f"{name}_into", "default", _without_result(self._run))
         torch.library.register_fake(f"{name}_into", _without_result(self._fake))

@@ -117,11 +117,9 @@ def test_atomic_split_k_cannot_read_its_output(device):
         tw.gemm(a, b, epilogue=torch.mul, operands=(out,), out=out, policy=ATOMIC)
 
 
-def test_backward_raises():
+def test_out_records_no_gradients():
     a, b = factors(4, 4, 4, torch.float32)
     bias = torch.zeros(4, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="gemm has no backward pass"):
-        tw.gemm(a, b, epilogue=torch.add, operands=(bias,)).sum().backward()
     with pytest.raises(ValueError, match="out= cannot record gradients"):
         tw.gemm(a, b, epilogue=torch.add, operands=(bias,), out=torch.empty(4, 4))
 

@@ -130,11 +130,6 @@ def test_the_twin_works_in_small_pieces(dims):
     assert 0 < largest <= x.numel() // 16
 
 
-def test_backward_raises():
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        tw.multi_reduce(torch.ones(3, requires_grad=True), ["argmax", "sum"], 0)[1].backward()
-
-
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

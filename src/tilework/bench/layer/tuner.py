@@ -22,26 +22,27 @@ _FEW_ROWS = [
     ("swapped", *tiles)
     for tiles in (
         (32, 512, 4, 4),
-        (64, 128, 4, 6),
+        (64, 128, 4, 3),
+        (64, 256, 4, 2),
+        (64, 256, 4, 3),
         (64, 256, 4, 4),
         (64, 256, 4, 6),
-        (64, 512, 4, 3),
-        (128, 128, 4, 4),
+        (128, 128, 4, 2),
+        (128, 128, 4, 3),
+        (128, 256, 4, 1),
+        (128, 256, 4, 2),
         (128, 256, 4, 3),
     )
 ]
 _TILES: dict[int, list[tuple[Any, ...]]] = {
     16: _FEW_ROWS,
-    32: [_FEW_ROWS[place] for place in (2, 5, 6)],
+    32: [_FEW_ROWS[place] for place in (3, 4, 7, 10)],
     64: [
-        ("swapped", 128, 128, 4, 4),
+        ("tma", 128, 128, 4, 2),
         ("tma", 128, 128, 4, 3),
-        ("tma", 128, 128, 4, 4),
         ("tma", 128, 256, 4, 4),
-        ("tma", 256, 128, 8, 3),
     ],
     128: [
-        ("tma", 128, 128, 4, 3),
         ("tma", 128, 128, 8, 3),
         ("tma", 256, 128, 8, 4),
         ("hopper", 128, 128, 8, 6),
@@ -54,7 +55,7 @@ _LEAST_GAIN = 1.01  # under this, the order of two Policies changes from run to 
 class Tuned(NamedTuple):
     key: str
     tokens: int
-    before: float  # microtimes
+    before: float  # microseconds
     after: float
     policy: tw.MoePolicy
 
@@ -87,7 +88,9 @@ def candidates(arguments: tuple[Any, ...], gpu: str | None = None) -> list[Plan]
     current: Any = plans[0].policy
     x, _, experts, k = arguments
     weights, height = experts.traced(), current.gate_up.tile_m
-    is_fp8 = weights.down.dtype == torch.float8_e4m3fn and weights.first.group_size is None
+    is_fp8 = weights.down.dtype == torch.float8_e4m3fn and not (
+        weights.first.group_size or weights.second.group_size
+    )
     for rows in [rows for rows in _TILES if height // 2 <= rows <= min(2 * height, max(len(x), 16))]:
         for pipeline, columns, depth_bytes, warps, stages in _TILES[rows]:
             if pipeline == "tma" and not plans[0].gpu.has_tma:
@@ -132,7 +135,7 @@ def _tune_cell(calls: list[tuple[Any, ...]], plans: list[Plan], last_weights: We
     results = measure(
         contenders, calls, check=check_against_float64(x, logits, last_weights, k), device=x.device
     )
-    times = {text: result.microtimes for text, result in results.items() if result.microtimes}
+    times = {text: result.microseconds for text, result in results.items() if result.microseconds}
     current = plans[0].policy.text
     if current not in times:
         raise ValueError(f"The layer failed at {len(x)} tokens: {results[current].failure}")

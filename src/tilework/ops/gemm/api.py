@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilework.ops.gemm.defaults import choose_gemm_policy
+from tilework.ops.gemm.gradients import gemm_gradients
 from tilework.ops.gemm.groups import table_launches
 from tilework.ops.gemm.plan import product_launches
 from tilework.ops.gemm.policy import GemmPolicy
@@ -17,6 +18,7 @@ from tilework.pointwise import trace
 from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_type
 from tilework.runtime.explain import rehearse
 from tilework.runtime.gpu import Gpu
+from tilework.runtime.gradients import Rule, autocast_dtype, wants_gradients
 from tilework.runtime.launch import Launch
 from tilework.runtime.operator import Operator
 from tilework.runtime.overlap import overlap
@@ -117,6 +119,10 @@ def _multiply(
     by_group = () if offsets is None else (*b.shape[:1], 1)
     tensors = [_by_rows(f"operands[{place}]", each, a, by_group) for place, each in enumerate(operands)]
     text = _traced(epilogue, tensors, gated)
+    trains = bool(text) and out is None and a.dtype in FLOATS and wants_gradients(a, b, *tensors)
+    derivative = _traced(epilogue, tensors, gated, derivative=True) if trains else ""
+    if (lower := autocast_dtype(a)) and a.dtype in FLOATS and b.dtype in FLOATS:
+        rows, b = rows.to(lower), b.to(lower)
 
     if a_scale is not None:
         is_flat = isinstance(a_scale, torch.Tensor) and a_scale.ndim == a.ndim - 1
@@ -126,9 +132,9 @@ def _multiply(
         b_scale = b_scale.unsqueeze(1) if offsets is not None and b_scale.ndim == 2 else b_scale
     if out_dtype is None:
         is_bare = not text and a_scale is None and b_scale is None
-        out_dtype = out.dtype if out is not None else _default_dtype(a.dtype, is_bare)
+        out_dtype = out.dtype if out is not None else _default_dtype(rows.dtype, is_bare)
 
-    arguments = (rows, b, offsets, text, tensors, gated, a_scale, b_scale, out_dtype, accumulate)
+    arguments = (rows, b, offsets, text, derivative, tensors, gated, a_scale, b_scale, out_dtype, accumulate)
     outputs = None if out is None else [out]
     return call_on_rows(operator, arguments, a.shape[:-1], outputs, policy)[0]
 
@@ -184,7 +190,12 @@ def _check_operand_list(operands: object) -> None:
     check_range("The number of operands", len(operands), 0, MOST_OPERANDS)
 
 
-def _traced(epilogue: Callable[..., torch.Tensor] | None, operands: list[torch.Tensor], gated: bool) -> str:
+def _traced(
+    epilogue: Callable[..., torch.Tensor] | None,
+    operands: list[torch.Tensor],
+    gated: bool,
+    derivative: bool = False,
+) -> str:
     if epilogue is None:
         if operands or gated:
             raise ValueError(
@@ -194,7 +205,7 @@ def _traced(epilogue: Callable[..., torch.Tensor] | None, operands: list[torch.T
     for place, operand in enumerate(operands):
         check_dtype(f"operands[{place}]", operand.dtype, _OPERAND_DTYPES)
     dtypes = [torch.float32 if each.is_floating_point() else each.dtype for each in operands]
-    return trace(epilogue, (*[torch.float32] * (2 if gated else 1), *dtypes), name="epilogue")
+    return trace(epilogue, (*[torch.float32] * (2 if gated else 1), *dtypes), "epilogue", None, derivative)
 
 
 def _as_tensor(name: str, value: Operand, a: torch.Tensor) -> torch.Tensor:
@@ -241,5 +252,7 @@ def _launches(problem: GemmProblem, policy: GemmPolicy, gpu: Gpu) -> Iterator[La
     yield from product_launches(product, policy, gpu)
 
 
-_GEMM = Operator("gemm", GemmProblem, GemmPolicy, _choose, _launches, gemm_on_cpu)
-_GROUPED_GEMM = Operator("grouped_gemm", GemmProblem, GemmPolicy, _choose, _launches, gemm_on_cpu)
+_GEMM = Operator("gemm", GemmProblem, GemmPolicy, _choose, _launches, gemm_on_cpu, Rule(gemm_gradients))
+_GROUPED_GEMM = Operator(
+    "grouped_gemm", GemmProblem, GemmPolicy, _choose, _launches, gemm_on_cpu, Rule(gemm_gradients)
+)

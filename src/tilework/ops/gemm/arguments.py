@@ -51,11 +51,12 @@ class Extent(NamedTuple):
     rows: int
     columns: int
     row_tiles: int  # with a table, the most that it can hold
-    table: TileTable | None
-    routes: Buffer | None
-    row_groups: Buffer | None
-    groups: int | None  # with `row_groups`: a row that names any other is skipped
-    pairing: str
+    table: TileTable | None = None
+    routes: Buffer | None = None
+    row_groups: Buffer | None = None
+    groups: int | None = None  # with `row_groups`: a row that names any other is skipped
+    depth_ends: Buffer | None = None  # with these, `rows` are those of one group
+    pairing: str = "none"
 
 
 class Fusion(NamedTuple):
@@ -65,6 +66,7 @@ class Fusion(NamedTuple):
     # For each part of the accumulator its scales and then its biases; next, the function's own operands;
     # last, if `adds`, the output itself.
     operands: tuple[Operand, ...] = ()
+    kept: tuple[Operand, ...] = ()  # if `keeps`, where each part goes before the function
     operand_count: tl.constexpr = 0  # Triton 3.6 cannot take the length of a tuple that holds None
     scales: tl.constexpr = 0
     biases: tl.constexpr = 0
@@ -72,6 +74,8 @@ class Fusion(NamedTuple):
     adds: bool = False
     atomic: bool = False
     column_major: bool = False  # of out
+    keeps: bool = False
+    fetches_first: bool = False  # the operands are loaded before the pipeline runs
 
 
 class Ahead(NamedTuple):
@@ -81,7 +85,6 @@ class Ahead(NamedTuple):
     group_stride: int
     in_group: int
     in_tile: int
-    early: bool
 
 
 class Tiling(NamedTuple):

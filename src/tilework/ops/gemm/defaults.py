@@ -27,12 +27,14 @@ def tile_height(rows: int, groups: int, dtype: torch.dtype, most: int | None = N
 def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) -> GemmPolicy:
     size = product.b.dtype.itemsize
     tile_m = tile_m or tile_height(product.rows, product.groups, product.b.dtype)
+    if product.scaled_depth:  # with two accumulators, a taller tile leaves a processor only one block
+        tile_m = min(tile_m, 64)
     band = 8 if product.rows > max(product.groups, 1) * tile_m else 1
     # Moving fp8 sums to fp32 takes a second accumulator, which only the large tiles have no room for.
     fast_sums = product.is_fp8 and product.allows_fast_sums and tile_m == 128 and not product.scaled_depth
     sums_twice = bool(product.scaled_depth) or (product.is_fp8 and not fast_sums)
     if tile_m == 128 and not sums_twice and _hopper_wins(product, gpu):
-        tile_n, stages = (128, 6) if product.depth * size <= _SHALLOW else (256, 4)
+        tile_n, stages = (128, 6) if _hopper_narrows(product) else (256, 4)
         return GemmPolicy(
             "hopper", "cshuffle", tile_m, tile_n, 128 // size, 8, stages, band, fast_sums=fast_sums
         )
@@ -51,18 +53,29 @@ def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) ->
     overlap = gpu.overlaps_launches and tile_m <= 32
     tiles = (tile_m, tile_n, tile_k, warps, stages, band)
     policy = GemmPolicy(pipeline, "direct", *tiles, overlap=overlap, fast_sums=fast_sums)
-    return policy if product.grouped else _spread(policy, product, gpu)
+    if product.row_groups is not None:
+        return _split_long_columns(policy, product, gpu)
+    return policy if product.grouped or product.depth_ends else _spread(policy, product, gpu)
 
 
 def _hopper_wins(product: Product, gpu: Gpu) -> bool:
     """It loads a block's next tile during the epilogue, so it needs tiles enough, and full ones."""
     if why_not_hopper(product, gpu) or _tiles(product, 128, 256) < 3 * gpu.processors // 4:
         return False
-    if not product.grouped:
+    if not product.grouped or product.b.dtype.itemsize == 1 or why_not_tma(product, gpu):
         return True
     moves_rows = product.a.gather is not None or product.out.gather is not None
     is_deep = product.depth * product.b.dtype.itemsize >= _DEEP
     return product.rows >= 192 * product.groups and not moves_rows and not is_deep
+
+
+def _hopper_narrows(product: Product) -> bool:
+    """Narrow tiles allow more stages, which pays where memory sets the pace."""
+    if product.depth * product.b.dtype.itemsize <= _SHALLOW:
+        return True
+    # Triton has no int8 instruction of 256 columns, and a slim b does not make up for that.
+    is_slim_int8 = product.b.dtype == torch.int8 and product.b.shape[2] <= 512
+    return product.grouped and (product.rows < 192 * product.groups or is_slim_int8)
 
 
 def _shape(product: Product, tile_m: int) -> tuple[int, int, int, int]:
@@ -82,6 +95,13 @@ def _shape(product: Product, tile_m: int) -> tuple[int, int, int, int]:
         return (128, 256, 4, 4) if depth >= _DEEP else (128, 128, 4, 3)
     half_empty = product.grouped and product.rows <= 80 * product.groups
     return (128, 128, 8, 3) if half_empty else (256, 128, 8, 4)
+
+
+def _split_long_columns(policy: GemmPolicy, product: Product, gpu: Gpu) -> GemmPolicy:
+    """For a row to a tile. The merge costs a launch, which only a long read by too few blocks repays."""
+    blocks = product.rows * _tiles(replace(product, rows=1), 1, policy.tile_n)
+    is_long = product.depth * product.b.dtype.itemsize >= 2 * _DEEP
+    return replace(policy, split_k=2) if is_long and 2 * blocks <= gpu.processors else policy
 
 
 def _spread(policy: GemmPolicy, product: Product, gpu: Gpu) -> GemmPolicy:

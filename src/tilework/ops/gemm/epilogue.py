@@ -11,16 +11,24 @@ from tilework.tile.window import addresses, column_slices
 
 @triton.jit
 def direct_epilogue(
-    accumulator: tl.tensor, fusion: Fusion, extent: Extent, tile: Tile, out_map: None, tiling: Tiling
+    accumulator: tl.tensor,
+    fetched: tl.tuple,
+    fusion: Fusion,
+    extent: Extent,
+    tile: Tile,
+    out_map: None,
+    tiling: Tiling,
 ) -> None:
     """Store the whole tile at once, by whatever way the compiler finds."""
     window = open_window(extent, tile, tl.arange(0, tiling.rows), tl.arange(0, tiling.width))
-    store(fusion, window, finish(fusion, unpair(accumulator, extent), fetch(fusion, window)))
+    values = fetched if fusion.fetches_first else fetch(fusion, window)
+    store(fusion, window, finish(fusion, window, unpair(accumulator, extent), values))
 
 
 @triton.jit
 def cshuffle_epilogue(
     accumulator: tl.tensor,
+    fetched: None,
     fusion: Fusion,
     extent: Extent,
     tile: Tile,
@@ -36,7 +44,7 @@ def cshuffle_epilogue(
     first = open_window(extent, tile, tl.arange(0, tiling.rows), tl.arange(0, tiling.slice_width))
     for place in tl.static_range(len(slices)):
         window = move_window(first, extent, place * tiling.slice_width)
-        result = finish(fusion, slices[place], fetch(fusion, window))
+        result = finish(fusion, window, slices[place], fetch(fusion, window))
         column = tile.first_column + place * tiling.slice_width
         if out_map is None:
             store(fusion, window, result)
@@ -59,7 +67,13 @@ def slices_of_parts(parts: tl.tuple, tiling: Tiling) -> tuple[tuple[tl.tensor, .
 
 @triton.jit
 def partial_epilogue(
-    accumulator: tl.tensor, fusion: Fusion, extent: Extent, tile: Tile, out_map: None, tiling: Tiling
+    accumulator: tl.tensor,
+    fetched: None,
+    fusion: Fusion,
+    extent: Extent,
+    tile: Tile,
+    out_map: None,
+    tiling: Tiling,
 ) -> None:
     """The first launch of split-K: keep the accumulator as it is, for `merge_pipeline`."""
     rows = tile.first_row + tl.arange(0, tiling.rows)[:, None]

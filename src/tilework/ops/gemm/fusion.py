@@ -29,7 +29,7 @@ def fetch(fusion: Fusion, window: Window) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def finish(fusion: Fusion, parts: tl.tuple, values: tl.tuple) -> tl.tensor:
+def finish(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tuple) -> tl.tensor:
     """Scale, bias, apply the function and narrow, once, to the output's type."""
     per_part: tl.constexpr = fusion.scales + fusion.biases
     arguments: tl.tuple = ()
@@ -39,6 +39,9 @@ def finish(fusion: Fusion, parts: tl.tuple, values: tl.tuple) -> tl.tensor:
             value = value.to(tl.float32) * values[part * per_part + place]
         for place in tl.static_range(fusion.scales, per_part):
             value = value.to(tl.float32) + values[part * per_part + place]
+        if fusion.keeps:
+            pointers = locate(fusion.kept[part], window, window.columns)
+            tl.store(pointers, value, window.live_rows & window.live_columns)
         arguments += (value if fusion.function is None else value.to(tl.float32),)
     for place in tl.static_range(len(parts) * per_part, len(values) - (1 if fusion.adds else 0)):
         arguments += (_widened(values[place]),)

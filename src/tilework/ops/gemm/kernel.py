@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tilework.ops.gemm.ahead import read_ahead
 from tilework.ops.gemm.arguments import Ahead, Extent, Factors, Fusion, Tiling
+from tilework.ops.gemm.fusion import fetch
 from tilework.ops.gemm.partitioner import find_tile, open_window
 from tilework.tile.order import await_previous_kernel
 
@@ -26,9 +27,8 @@ def gemm_kernel(
     tile = find_tile(tl.program_id(0), extent.row_tiles, factors, extent, tiling)
     if tile.first_row < tile.end_row:
         window = open_window(extent, tile, tl.arange(0, tiling.rows), tl.arange(0, tiling.width))
-        if ahead is not None and ahead.early:
-            read_ahead(ahead, tile, tiling)
+        fetched = fetch(fusion, window) if fusion.fetches_first else None
         accumulator = PIPELINE(factors, extent, tile, window, b_map, tiling)
-        if ahead is not None and not ahead.early:
+        if ahead is not None:
             read_ahead(ahead, tile, tiling)
-        EPILOGUE(accumulator, fusion, extent, tile, out_map, tiling)
+        EPILOGUE(accumulator, fetched, fusion, extent, tile, out_map, tiling)

@@ -17,7 +17,7 @@ from tilework.runtime.gpu import Gpu
 def why_not_tma(product: Product, gpu: Gpu) -> str | None:
     if not gpu.has_tma:
         return f"{gpu.name} has no copy engine for tiles"
-    if not is_mappable(b_by_halves(product)):
+    if product.depth_ends or not is_mappable(b_by_halves(product)):
         return "b is not column-major with each column on a 16-byte boundary"
     return None
 

@@ -25,6 +25,13 @@ def find_tile(
         named = tl.load(extent.row_groups + row_tile)
         exists = (named >= 0) & (named < extent.groups)
         group, first_row, end_row = tl.where(exists, named, 0).to(tl.int32), row_tile, row_tile + exists
+    elif extent.depth_ends is not None:
+        in_group = tl.cdiv(extent.rows, tiling.rows)
+        group = row_tile // in_group
+        first_row, end_row = (
+            group * extent.rows + row_tile % in_group * tiling.rows,
+            (group + 1) * extent.rows,
+        )
     elif extent.table is None:
         group, first_row, end_row = 0, row_tile * tiling.rows, extent.rows
     else:
@@ -33,7 +40,10 @@ def find_tile(
 
     steps = tl.cdiv(factors.depth, tiling.depth)
     first_step, end_step = 0, steps
-    if tiling.splits > 1:
+    if extent.depth_ends is not None:
+        first_step = tl.load(extent.depth_ends + group - 1, group > 0, other=0) // tiling.depth
+        end_step = tl.load(extent.depth_ends + group) // tiling.depth
+    elif tiling.splits > 1:
         first_step, end_step = split * steps // tiling.splits, (split + 1) * steps // tiling.splits
     return Tile(group, first_row, end_row, column_tile * tiling.width, split, first_step, end_step)
 

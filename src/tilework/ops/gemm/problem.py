@@ -43,6 +43,7 @@ class GemmProblem(Problem):
     b: Buffer  # [depth, columns], or [groups, depth, columns] with offsets
     offsets: Buffer | None
     epilogue: str  # traced; empty for none
+    derivative: str  # of the epilogue, if a backward pass will need it
     operands: tuple[Buffer, ...]
     gated: bool
     a_scale: Buffer | None

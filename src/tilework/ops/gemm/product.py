@@ -63,7 +63,10 @@ class Product:
     grouped: bool = False  # whether a tile table, filled by an earlier launch, assigns rows to groups
     routes: Buffer | None = None
     row_groups: Buffer | None = None  # in place of the table: each row is a tile, and this names its group
+    # Groups may instead own runs of the depth, which end here. They share a's rows, and out stacks theirs.
+    depth_ends: Buffer | None = None
     upcoming: Upcoming | None = None
+    kept: Term | None = None  # also takes the function's arguments, side by side, for a backward pass
     a_blocks: BlockScale | None = None
     b_blocks: BlockScale | None = None
     allows_fast_sums: bool = False  # whether a default Policy may choose them
@@ -71,6 +74,10 @@ class Product:
     @property
     def groups(self) -> int:
         return self.b.shape[0]
+
+    @property
+    def rows_in_a(self) -> int:
+        return self.rows if self.depth_ends is None else self.rows // self.depth_ends.numel
 
     @property
     def depth(self) -> int:

@@ -26,7 +26,7 @@ def b_by_halves(product: Product) -> Buffer:
 
 def a_in_memory_order(product: Product) -> Buffer:
     return _in_memory_order(
-        product.a.buffer.view((product.rows, product.depth), product.a.buffer.strides[1:])
+        product.a.buffer.view((product.rows_in_a, product.depth), product.a.buffer.strides[1:])
     )
 
 

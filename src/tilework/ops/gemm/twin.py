@@ -60,6 +60,7 @@ def gemm_on_cpu(
     b: torch.Tensor,
     offsets: torch.Tensor | None,
     epilogue: str,
+    derivative: str,
     operands: Sequence[torch.Tensor],
     gated: bool,
     a_scale: torch.Tensor | None,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tilework.ops.reduce.gradients import reduce_gradients
 from tilework.ops.reduce.named import NAMES
 from tilework.ops.reduce.plan import reduce_launches
 from tilework.ops.reduce.policy import ReducePolicy, choose_reduce_policy
@@ -12,12 +13,19 @@ from tilework.ops.reduce.problem import ReduceProblem
 from tilework.ops.reduce.reduction import Reduction, trace_reduction
 from tilework.ops.reduce.twin import reduce_on_cpu
 from tilework.runtime.checks import FLOATS, INDICES, check_choice, check_dtype, check_range, check_type
+from tilework.runtime.gradients import Rule
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import check_output_types
 
 _MOST_REDUCTIONS = 32
 _REDUCE = Operator(
-    "multi_reduce", ReduceProblem, ReducePolicy, choose_reduce_policy, reduce_launches, reduce_on_cpu
+    "multi_reduce",
+    ReduceProblem,
+    ReducePolicy,
+    choose_reduce_policy,
+    reduce_launches,
+    reduce_on_cpu,
+    Rule(reduce_gradients),
 )
 
 

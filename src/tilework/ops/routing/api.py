@@ -5,16 +5,19 @@ from typing import Any
 
 import torch
 
+from tilework.ops.routing.gradients import route_gradients
 from tilework.ops.routing.plan import routing_launches
 from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
 from tilework.ops.routing.problem import NumberedRoutingProblem, RoutingProblem
 from tilework.ops.routing.twin import route_and_number_on_cpu, route_on_cpu
 from tilework.runtime.checks import check_type
+from tilework.runtime.gradients import Rule
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, call_on_rows
 
+_GRADIENTS = Rule(route_gradients, results=1)
 _ROUTE = Operator(
-    "route", RoutingProblem, RoutingPolicy, choose_routing_policy, routing_launches, route_on_cpu
+    "route", RoutingProblem, RoutingPolicy, choose_routing_policy, routing_launches, route_on_cpu, _GRADIENTS
 )
 route_and_number = Operator(
     "route_and_number",
@@ -23,6 +26,7 @@ route_and_number = Operator(
     choose_routing_policy,
     routing_launches,
     route_and_number_on_cpu,
+    _GRADIENTS,
 )
 
 

@@ -48,12 +48,14 @@ def fetch_slice(
 
 
 @gluon.jit
-def finish_slice(fusion: Fusion, parts: tl.tuple, fetched: tl.tuple, staging: Staging) -> tl.tensor:
+def finish_slice(
+    fusion: Fusion, own: Window, parts: tl.tuple, fetched: tl.tuple, staging: Staging
+) -> tl.tensor:
     values: tl.tuple = ()
     for place in gl.static_range(fusion.operand_count):
         value = fetched[place]
         values += (gl.convert_layout(value, parts[0].type.layout) if staging.shuffled[place] else value,)
-    return finish(fusion, parts, values)
+    return finish(fusion, own, parts, values)
 
 
 @gluon.jit

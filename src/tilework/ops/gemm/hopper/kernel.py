@@ -16,6 +16,7 @@ from tilework.ops.gemm.hopper.pipeline import (
     make_ring,
     skip_products,
     start_products,
+    steps_of,
 )
 from tilework.ops.gemm.partitioner import find_tile, move_window
 from tilework.tile.order import await_previous_kernel
@@ -67,7 +68,7 @@ def _produce(
         tile = upcoming  # found a tile early, so that reading the table stalls nothing
         upcoming = find_tile(min(index + gl.num_programs(0), tiles - 1), row_tiles, factors, extent, tiling)
         load_tile(ring, taken, factors, extent, tile, a_map, b_map, tiling, staging)
-        taken += tile.end_step
+        taken += steps_of(tile)
 
 
 @gluon.jit
@@ -97,8 +98,8 @@ def _consume(
         if tile.first_row < tile.end_row:
             _compute(ring, taken, extent, fusion, tile, slots, out_map, tiling, staging, STORE, HALF)
         else:
-            skip_products(ring, taken, tile.end_step, staging)
-        taken += tile.end_step
+            skip_products(ring, taken, steps_of(tile), staging)
+        taken += steps_of(tile)
     if out_map is not None:
         tma.store_wait(0)
 
@@ -124,10 +125,10 @@ def _compute(
     wide = slice_window(extent, tile, tiling, staging.store_layout)
     warm_operands(fusion, extent, tile, tiling, staging)
 
-    accumulator = start_products(ring, taken, tile.end_step, tiling, staging, HALF)
+    accumulator = start_products(ring, taken, steps_of(tile), tiling, staging, HALF)
     # Operands are always fetched a slice ahead. The first arrive while the last products finish.
     upcoming = fetch_slice(fusion, extent, own, wide, 0, staging)
-    accumulator = finish_products(ring, accumulator, taken + tile.end_step - 1, staging)
+    accumulator = finish_products(ring, accumulator, taken, steps_of(tile), staging)
 
     slices = slices_of_parts(unpair(accumulator, extent), tiling)
     for place in gl.static_range(len(slices)):
@@ -136,7 +137,7 @@ def _compute(
         if place + 1 < len(slices):
             upcoming = fetch_slice(fusion, extent, own, wide, right + tiling.slice_width, staging)
         STORE(
-            finish_slice(fusion, slices[place], fetched, staging),
+            finish_slice(fusion, move_window(own, extent, right), slices[place], fetched, staging),
             fusion,
             tile,
             move_window(own, extent, right),

@@ -38,6 +38,11 @@ def make_ring(factors: Factors, staging: Staging) -> Ring:
 
 
 @gluon.jit
+def steps_of(tile: Tile) -> tl.tensor:
+    return tile.end_step - tile.first_step
+
+
+@gluon.jit
 def load_tile(
     ring: Ring,
     taken: tl.tensor,
@@ -57,18 +62,19 @@ def load_tile(
             open_window(extent, tile, rows, depths),
             open_window(extent, tile, rows + CONSUMER_ROWS, depths),
         )
+    first_row = tile.first_row if extent.depth_ends is None else tile.first_row - tile.group * extent.rows
     copied: gl.constexpr = (tiling.columns + (tiling.rows if factors.a.gather is None else 0)) * tiling.depth
 
-    for step in range(tile.end_step):
+    for step in range(steps_of(tile)):
         stage = (taken + step) % staging.stages
         ready = ring.ready.index(stage)
         mbarrier.wait(ring.free.index(stage), (taken + step) // staging.stages & 1 ^ 1)
         mbarrier.expect(ready, copied * (b_map.dtype.primitive_bitwidth // 8))
-        depth = step * tiling.depth
+        depth = (tile.first_step + step) * tiling.depth
         _load_b(ring, stage, extent, tile, depth, b_map, tiling, staging)
         for half in gl.static_range(2):
             target = ring.a.index(2 * stage + half)
-            row = tile.first_row + half * CONSUMER_ROWS
+            row = first_row + half * CONSUMER_ROWS
             if factors.a.gather is not None:
                 _gather_a(target, factors, windows[half], depths[None, :], depth)
             elif staging.a.transposed:
@@ -107,9 +113,10 @@ def _load_b(
     )
     left = tile.first_column * (2 if extent.pairing == "interleaved" else 1)
     apart = extent.columns if extent.pairing == "halves" else tiling.columns // 2
+    group = tile.group if extent.depth_ends is None else 0
     for half in gl.static_range(2):
         column = left + half * apart
-        corner = (tile.group, column, depth) if staging.b.transposed else (tile.group, depth, column)
+        corner = (group, column, depth) if staging.b.transposed else (group, depth, column)
         releases.tma_load(b_map, corner, ring.ready.index(stage), halves.index(2 * stage + half))
 
 
@@ -136,9 +143,11 @@ def start_products(
 
 
 @gluon.jit
-def finish_products(ring: Ring, accumulator: tl.tensor, last: tl.tensor, staging: Staging) -> tl.tensor:
+def finish_products(
+    ring: Ring, accumulator: tl.tensor, taken: tl.tensor, steps: tl.tensor, staging: Staging
+) -> tl.tensor:
     accumulator = warpgroup_mma_wait(0, deps=(accumulator,))
-    _release(ring, last, True, staging)
+    _release(ring, taken + steps + staging.stages - 1, steps > 0, staging)
     return accumulator
 
 

@@ -1,0 +1,1 @@
+"""The layer's backward pass. docs/training.md has its steps."""

@@ -1,0 +1,49 @@
+"""Differentiate a caller's function with autograd, so that ties and `detach` behave as they do in PyTorch."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tilework.pointwise.builder import Builder, Value
+from tilework.pointwise.program import Program
+
+
+def differentiated(
+    fn: Callable[..., Any], dtypes: tuple[torch.dtype, ...], shape: tuple[int, int]
+) -> torch.fx.GraphModule:
+    """A function of `fn`'s arguments and then its result's gradient, with a gradient for each argument."""
+
+    def gradients(*probes: torch.Tensor) -> list[torch.Tensor]:
+        *arguments, upstream = probes
+        floats = [each.requires_grad_() for each in arguments if each.is_floating_point()]
+        # The hooks keep these probes from a checkpoint around the caller, which counts what is saved.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+            results = fn(*(each.clone() for each in arguments))
+            (result,) = results if isinstance(results, (tuple, list)) else (results,)
+            result = result.float().expand(shape)
+            found = iter(
+                torch.autograd.grad(result, floats, upstream, materialize_grads=True)
+                if result.requires_grad
+                else ()
+            )
+        zero = torch.zeros_like(upstream)
+        return [next(found, zero) if each.is_floating_point() else zero for each in arguments]
+
+    recorder = make_fx(gradients, tracing_mode="fake", _allow_non_fake_inputs=True)
+    return recorder(*(torch.empty(shape, dtype=dtype) for dtype in (*dtypes, torch.float32)))
+
+
+@lru_cache(maxsize=1024)
+def one_result(text: str, place: int) -> Program:
+    """The program with its other results, and the steps that only they need, left out."""
+    program = Program.parse(text)
+    builder = Builder(program.inputs)
+    results = builder.inline(program, [Value(builder, index) for index in range(len(program.inputs))])
+    return Program.parse(builder.finish([results[place].index]))
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
