@@ -79,7 +79,7 @@ class ExchangedLayer(torch.autograd.Function):
         experts = ctx.experts._replace(**dict(zip(TRAINED, trained, strict=True)))
         wanted = {name for name, need in zip(TRAINED, ctx.needs_input_grad[6:], strict=True) if need}
         places = renumbered(ids, local_numbers(exchange.expert_mask))
-        with torch.autocast(upstream.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             # Whether a guest's own rank needs its gradients is not known here.
             wanted |= {"x", "weights"}
             found = expert_gradients(exchange.there(upstream), guests, experts, shares, places, kept, wanted)

@@ -81,7 +81,7 @@ def register_gradients(operator: Any, name: str, fields: Sequence[str], rule: Ru
             }
             wanted = {field for field in places if places[field]}
             arguments = SimpleNamespace(**dict(zip(fields, inputs, strict=True)))
-            with torch.autocast(given.device.type, enabled=False):
+            with torch._C._DisableAutocast():
                 found = rule.gradients(
                     Backward(operator, arguments, kept, grads[: rule.results], wanted, places)
                 )
