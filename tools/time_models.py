@@ -26,16 +26,18 @@ MODELS = {
 
 def milliseconds(model, contenders, tokens, turns, prompt=None):
     """The median call of each, taking turns. With a prompt, each call adds its tokens to a cache."""
-    caches = {name: None if prompt is None else DynamicCache(config=model.config) for name in contenders}
-    times = {name: [] for name in contenders}
-    for step in ([] if prompt is None else [prompt]) + [tokens] * (turns + 2):
-        for name in contenders:
+    # The first pass over a new length also builds attention's plan, for 50 ms, so it is not timed.
+    order = [contenders[0], *contenders]
+    caches = [None if prompt is None else DynamicCache(config=model.config) for _ in order]
+    times = [[] for _ in order]
+    for step in ([] if prompt is None else [prompt]) + [tokens] * (turns + 1):
+        for name, cache, own in zip(order, caches, times, strict=True):
             model.set_experts_implementation(name)
             torch.cuda.synchronize()
             start = time.perf_counter()
-            model(step, past_key_values=caches[name], logits_to_keep=1).logits.argmax().item()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(each[-turns:]) for name, each in times.items()}
+            model(step, past_key_values=cache, logits_to_keep=1).logits.argmax().item()
+            own.append(1e3 * (time.perf_counter() - start))
+    return {name: statistics.median(each[-turns:]) for name, each in zip(contenders, times[1:], strict=True)}
 
 
 def show(task, times):
@@ -54,6 +56,6 @@ if __name__ == "__main__":
             tokens = torch.randint(config.vocab_size, (1, 8192))
         with torch.no_grad():
             print(title)
-            show("prefill of 8192 tokens", milliseconds(model, ["tilework", "grouped_mm"], tokens, 7))
+            show("prefill of 8192 tokens", milliseconds(model, ["tilework", "grouped_mm"], tokens, 5))
             stock = ["grouped_mm", "batched_mm"]
-            show("decoding", milliseconds(model, ["tilework", *stock], tokens[:, :1], 25, tokens[:, :64]))
+            show("decoding", milliseconds(model, ["tilework", *stock], tokens[:, :1], 17, tokens[:, :64]))

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -38,8 +39,18 @@ def test_out_is_replaced_only_when_asked_and_only_if_it_is_ours(tilework, refusa
     assert (out / "model.tilework.safetensors").read_bytes() == first
     assert tilework(*command, "--scheme", "fp8", "--overwrite").exit_code == 0
     assert (out / "model.tilework.safetensors").read_bytes() != first
-    for other in (model, model.parent, text[1]):
+    (notes := out.with_name("notes")).mkdir()
+    (notes / "file").touch()
+    for other in (notes, notes / "file"):
         assert "not a model that Tilework saved" in refusal("quantize", model, other, *text, "--overwrite")
+    assert "replace the current folder" in refusal("quantize", model, os.getcwd(), *text, "--overwrite")
+    inside = shutil.copytree(model, out / "original")
+    assert "replace the original model" in refusal("quantize", inside, out, *text, "--overwrite")
+    inside = shutil.copy(text[1], out)
+    assert "replace the calibration text" in refusal("quantize", model, out, "--text", inside, "--overwrite")
+    assert (
+        len({path.stat().st_mode for path in (out / "config.json", out / "model.tilework.safetensors")}) == 1
+    )
     assert refusal("quantize", model, text[1] / "below", *text).startswith("Cannot write")
 
 

@@ -100,6 +100,9 @@ def test_stacks_under_the_models_own_names(tmp_path, family):
     ours = tilework.hf.load(tmp_path)
     assert len(eight_bit_layers(ours)) == 2
     assert_same_model(ours, model)
+    exports.edit_config(tmp_path, lambda config: config.pop("quantization_config"))
+    with pytest.raises(ValueError, match="has no quantization_config"):
+        tilework.hf.load(tmp_path)
 
 
 def test_shards_may_part_a_weight_from_its_scale(tmp_path):
@@ -199,7 +202,7 @@ def test_a_faulty_tensor_is_named(tmp_path, changes, message):
 
 def test_scales_without_a_recipe_are_not_dropped(tmp_path):
     exports.edit_config(exported(tmp_path), lambda config: config.pop("quantization_config"))
-    with pytest.raises(ValueError, match="Cannot load the weights"):
+    with pytest.raises(ValueError, match=r"is int8, but config\.json has no quantization_config"):
         tilework.hf.load(tmp_path)
 
 
@@ -216,4 +219,7 @@ def test_nothing_is_unpickled(tmp_path):
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match=r"model\.safetensors"):
+        tilework.hf.load(tmp_path)
+    exports.edit_config(tmp_path, lambda config: config.update(transformers_weights="adapter_model.bin"))
+    with pytest.raises(ValueError, match="only safetensors are read"):
         tilework.hf.load(tmp_path)

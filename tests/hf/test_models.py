@@ -1,6 +1,8 @@
 """Whole models on Tilework against the same models on stock eager experts."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,3 +103,10 @@ def test_gradients_match_stock(family, device, calls):
     )
     assert len(calls) == 2
     torch.testing.assert_close(ours, stock, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.no_interpreter
+def test_the_fine_tuning_example_learns(device, calls, capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/fine_tune.py"))["main"](device=str(device))
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert losses[-1] < losses[0] / 2 and all(experts.derivative for experts in calls) and calls

@@ -165,6 +165,26 @@ def test_an_eight_bit_model_compiles_to_one_graph(device):
         torch.testing.assert_close(compiled(tokens, use_cache=False).logits, model(tokens).logits)
 
 
+def test_ways_of_saving_that_would_lose_something_are_refused(tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "model")
+    model = tilework.hf.load(folder)
+    with pytest.raises(ValueError, match=r"use tilework\.hf\.save"):
+        model.save_pretrained(tmp_path / "other")
+    with pytest.raises(ValueError, match="holds a tokenizer"):
+        tilework.hf.save(model, folder, overwrite=True)
+    (folder / "generation_config.json").write_text("{")
+    with pytest.raises(ValueError, match="generation_config"):
+        tilework.hf.load(folder)
+
+
+def test_a_model_that_gives_nan_is_not_saved(tmp_path):
+    saved(tmp_path / "model")
+    exports.edit_tensors(tmp_path / "model/model.safetensors", lambda each: each["model.norm.weight"].div_(0))
+    with pytest.raises(ValueError, match="the original gives NaN or infinity"):
+        quantize(tmp_path)
+    assert not (tmp_path / "out").exists()
+
+
 def test_stock_transformers_does_not_open_it_with_random_experts():
     with pytest.raises(OSError, match=r"model\.safetensors"):
         AutoModelForCausalLM.from_pretrained(VERSION_1)
@@ -177,6 +197,7 @@ def test_stock_transformers_does_not_open_it_with_random_experts():
         (lambda c: c["quantization_config"].pop("layers"), None, "tilework.0.down has no place"),
         (lambda c: c.update(intermediate_size=16), None, r"gate_up of .* is \[4, 48, 32\], but the config"),
         (None, lambda t: t.pop("tilework.0.down_scale"), "lacks tilework.0.down_scale"),
+        (None, lambda t: t["tilework.0.down_scale"].div_(0), "down_scale of .* does not hold finite"),
         (None, lambda t: t.pop("tilework.0.gate_up_smooth"), "lacks tilework.0.gate_up_smooth"),
         (
             None,

@@ -104,3 +104,17 @@ def test_refusals():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert not stats.tokens.any()
+
+
+def test_a_channel_that_was_quiet_cannot_overflow_float16_later():
+    identity = torch.eye(32, dtype=torch.float16)[None]
+    experts = tw.Experts(
+        identity, identity, gated=False, activation=torch.relu, down_bias=torch.nn.Parameter(identity[:, 0])
+    )
+    x, ids = torch.ones(20, 32, dtype=torch.float16), torch.zeros(20, 1, dtype=torch.int32)
+    x[:, 0] = 1e-4
+    smoothed = experts.quantize("int8", tw.Calibration(experts).observe(x, ids))
+    x[:, 0] = 900
+    assert tw.fused_moe(x, smoothed, torch.ones(20, 1), ids)[:, 0].sub(901).abs().max() < 9
+    smoothed.float()
+    assert experts.down_bias.dtype == torch.float16  # the two share nothing

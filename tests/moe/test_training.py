@@ -1,5 +1,6 @@
 """The layer's backward pass, against autograd in float64."""
 
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -175,6 +176,26 @@ def test_little_is_kept_and_nothing_for_inference():
     assert [list(each.shape) for each in saved if each.data_ptr() not in own] == [[30, 16], [10, 3], [10, 3]]
 
 
+def test_a_step_leaves_no_tensor_to_the_garbage_collector():
+    experts = random_experts(4, 16, 8, torch.float32, "cpu", biases=True)
+    tensors = [*random_tokens(9, experts), *tensors_of(experts)]
+
+    def model(x, logits, gate_up, *rest):
+        x = tw.grouped_gemm(x, gate_up, torch.tensor([2, 4, 4, 9]), epilogue=torch.tanh)
+        return tw.multi_reduce(layer_of(experts)(x, logits, gate_up, *rest), ["norm"], 1)[0]
+
+    gradients(model, tensors)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        gradients(model, tensors)
+        gc.collect()
+        assert not [each.shape for each in gc.garbage if isinstance(each, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
 @pytest.mark.no_interpreter
 @pytest.mark.parametrize("wrapper", ["reentrant", "checkpoint", "compile"])
 def test_checkpointing_and_compiling_give_the_same_gradients(device, wrapper):
@@ -203,7 +224,8 @@ def test_checkpointing_and_compiling_give_the_same_gradients(device, wrapper):
             found.append([each.grad for each in leaves])
             for each in leaves:
                 each.grad = None
-        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+        for actual, expected in zip(*found, strict=True):
+            assert_rows_close(actual.flatten(), expected.flatten())
 
 
 @pytest.mark.no_interpreter

@@ -29,9 +29,11 @@ def quantize(
     target = resolve_device(device)
     with needing_transformers():
         from tilework.hf._quantizing import CHARACTERS_A_TOKEN, quantize
+        from tilework.hf._stored import refuse_replacing
 
     passage = _read(text, max_tokens * CHARACTERS_A_TOKEN)
     try:
+        refuse_replacing(out, text, "the calibration text")
         report = quantize(
             model,
             out,

@@ -1,10 +1,9 @@
 """Load a quantised checkpoint: the experts here, and everything else through transformers."""
 
-import contextlib
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from safetensors import SafetensorError
@@ -16,6 +15,7 @@ from tilework.hf import _foreign, _stored
 from tilework.hf._experts import ModelExperts, experts_names
 from tilework.hf._hook import read_experts
 from tilework.hf._recipes import Recipe
+from tilework.runtime.buffer import dtype_name
 
 
 def load_quantized(
@@ -44,10 +44,21 @@ def load_quantized(
     )
     for layer, stored in layers.items():
         model.set_submodule(layer, _experts_for(model, layer, stored))
-    with contextlib.suppress(OSError):  # the file is optional
+    if _find(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
+    if layers:
+        model.save_pretrained = _refuse_to_save
     model.name_or_path = model.config.name_or_path = name
     return model, found
+
+
+def refuse_unannounced_codes(name: str) -> None:
+    """Without a quantization_config, transformers would cast 8-bit codes to floats and drop their scales."""
+    for key, tensor in _read_tensors(name).items():
+        if _foreign.is_narrow(tensor):
+            raise ValueError(
+                f"{key} is {dtype_name(tensor.dtype)}, but config.json has no quantization_config"
+            )
 
 
 def _experts_for(model: PreTrainedModel, layer: str, stored: dict[str, Any]) -> ModelExperts:
@@ -58,6 +69,9 @@ def _experts_for(model: PreTrainedModel, layer: str, stored: dict[str, Any]) -> 
         )
         if ours != theirs:
             raise ValueError(f"{role} of {layer} is {ours}, but the configuration asks for {theirs}")
+    for role in ("gate_up_scale", "down_scale", "gate_up_smooth", "down_smooth"):
+        if role in stored and not stored[role].isfinite().all():
+            raise ValueError(f"{role} of {layer} does not hold finite numbers")
     try:
         return ModelExperts(wanted._replace(**stored)).train(model.training)
     except (TypeError, ValueError) as error:
@@ -81,6 +95,10 @@ def _read_tensors(name: str, variant: str = "") -> dict[str, torch.Tensor]:
         except SafetensorError as error:
             raise ValueError(f"{file} is truncated or damaged") from error
     return tensors
+
+
+def _refuse_to_save(*arguments: object, **keywords: object) -> NoReturn:
+    raise ValueError("transformers would open that folder with random experts; use tilework.hf.save.")
 
 
 def _find(name: str, file: str) -> str | None:

@@ -48,7 +48,7 @@ def take_experts(tensors: Tensors, modules: dict[str, ExpertsModule]) -> dict[st
 
 def multiply_out(tensors: Tensors, dtype: torch.dtype, known: set[str]) -> None:
     """Turn the remaining 8-bit weights into `dtype`. `known` holds the last parts of the model's own keys."""
-    for key in [key for key, tensor in tensors.items() if _is_narrow(tensor)]:
+    for key in [key for key, tensor in tensors.items() if is_narrow(tensor)]:
         if not key.endswith("zero_point"):
             weight, scale = _take_scaled(tensors, key)
             columns = _by_row(scale, weight).repeat_interleave(BLOCK if scale.shape[-1] > 1 else 1, -1)
@@ -63,7 +63,7 @@ def multiply_out(tensors: Tensors, dtype: torch.dtype, known: set[str]) -> None:
         del tensors[key]
 
 
-def _is_narrow(tensor: torch.Tensor) -> bool:
+def is_narrow(tensor: torch.Tensor) -> bool:
     return tensor.element_size() == 1 and tensor.ndim >= 2 and tensor.dtype != torch.bool
 
 

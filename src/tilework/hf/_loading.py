@@ -14,7 +14,7 @@ from transformers import (
 )
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from tilework.hf._checkpoint import load_quantized
+from tilework.hf._checkpoint import load_quantized, refuse_unannounced_codes
 from tilework.hf._errors import as_one_sentence
 from tilework.hf._experts import experts_names
 from tilework.hf._hook import read_experts
@@ -71,6 +71,8 @@ class Source:
             if self.recipe and self.experts == "tilework":
                 model, found = load_quantized(self.name, self.skeleton, self.recipe, dtype, **options)
             else:
+                if not self.recipe:
+                    refuse_unannounced_codes(self.name)
                 model, found = AutoModelForCausalLM.from_pretrained(
                     self.name, dtype=dtype or "auto", trust_remote_code=False, use_safetensors=True, **options
                 )
@@ -80,7 +82,7 @@ class Source:
             if found["mismatched_keys"]:
                 key, stored, wanted = min(found["mismatched_keys"])
                 raise ValueError(f"{key} is {list(stored)}, but the configuration asks for {list(wanted)}")
-            # It also casts 8-bit codes to floats, as if they were the weights.
+            # Some of its own quantisers skip the scales of stacked experts.
             if scales := [key for key in found["unexpected_keys"] if "weight_scale" in key]:
                 raise ValueError(f"{min(scales)} would be dropped")
             return model.to(device)
@@ -108,6 +110,12 @@ def _build_without_weights(name: str) -> PreTrainedModel:
             config = None
     if config is None:
         raise ValueError(f"Cannot find {name}: it is neither a model's folder nor within reach on the Hub.")
+    if not str(getattr(config, "transformers_weights", None) or ".safetensors").endswith(
+        (".safetensors", ".json")
+    ):
+        raise ValueError(
+            f"{name} keeps its weights in {config.transformers_weights}, and only safetensors are read."
+        )
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{name} is not a causal language model.")
     with as_one_sentence(f"Cannot build {name}"), torch.device("meta"):

@@ -1,6 +1,7 @@
 """Calibrate a model on text, quantise its experts one layer at a time, measure the loss, and save it."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from tilework.hf._experts import ModelExperts, experts_names
 from tilework.hf._hook import read_experts
 from tilework.hf._loading import Source
 from tilework.hf._quality import Quality, compare, final_states
-from tilework.hf._stored import appearing_whole, write
+from tilework.hf._stored import appearing_whole, refuse_replacing, write
 from tilework.moe.calibration import Calibration
 from tilework.moe.quantize import check_settings, quantized
 from tilework.runtime.checks import check_range, check_type
@@ -67,6 +68,7 @@ def quantize(
     source = Source(os.fspath(name))
     if source.recipe:
         raise ValueError(f"{name} is quantised already; start from the original model.")
+    refuse_replacing(out, name, "the original model")
     tokenizer = source.tokenizer()
     seen, held_out = _windows(text, tokenizer, source.skeleton, max_tokens, torch.device(device))
 
@@ -78,11 +80,15 @@ def quantize(
         before = _bytes(model)
         with as_one_sentence(f"Cannot quantise {name}"):
             states = final_states(model, shown(held_out, "Measuring the original"))
+            if not all(each.isfinite().all() for each in states):
+                raise ValueError("the original gives NaN or infinity on this text")
             stats = _calibrate(model, shown(seen, "Calibrating")) if smooth else {}
             starved = {layer: each.starved for layer, each in stats.items() if each.starved}
             for layer in shown(experts_names(model), "Quantising"):
                 _replace_experts(model, layer, scheme, stats.pop(layer, None), alpha)
             quality = compare(model, shown(held_out, "Measuring the result"), states)
+            if not math.isfinite(quality.kl):
+                raise ValueError("the result gives NaN or infinity on this text")
         write(model, tokenizer, folder)
     experts, whole = zip(before, _bytes(model), strict=True)
     return Report(experts, whole, sum(map(len, seen)) if smooth else 0, starved, quality)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,6 +30,8 @@ def save(
     overwrite: bool = False,
 ) -> None:
     """Store a model whose experts are in 8 bits. The folder appears whole or not at all."""
+    if tokenizer is None and Path(folder, "tokenizer_config.json").exists() and overwrite:
+        raise ValueError(f"{folder} holds a tokenizer, which overwriting would lose; pass tokenizer too.")
     with appearing_whole(folder, overwrite) as staging:
         write(model, tokenizer, staging)
 
@@ -46,12 +49,14 @@ def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, fol
         for place, layer in layers.items()
     }
     with as_one_sentence("Cannot write the model"):
-        model.save_pretrained(folder, state_dict=tensors, variant=VARIANT, max_shard_size=_SHARD)
+        type(model).save_pretrained(model, folder, state_dict=tensors, variant=VARIANT, max_shard_size=_SHARD)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         recipe = {"quant_method": "tilework", "format_version": FORMAT_VERSION, "layers": listed}
         config = json.loads((folder / "config.json").read_bytes()) | {"quantization_config": recipe}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        for path in folder.glob("*.safetensors"):  # which are written for their owner alone
+            shutil.copymode(folder / "config.json", path)
 
 
 def take_experts(tensors: dict[str, torch.Tensor], names: list[str], recipe: Recipe) -> dict[str, dict]:
@@ -77,6 +82,7 @@ def _key(place: int | str, role: str) -> str:
 def appearing_whole(folder: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     """Yield an empty folder beside `folder`, and rename it if the block ends well."""
     target = Path(folder).resolve()
+    refuse_replacing(folder, Path.cwd(), "the current folder")
     try:
         _check_replaceable(folder, overwrite)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -94,6 +100,11 @@ def appearing_whole(folder: str | os.PathLike[str], overwrite: bool) -> Iterator
                     old.rename(target)
     except OSError as error:
         raise ValueError(f"Cannot write {folder}: {error.strerror or error}.") from error
+
+
+def refuse_replacing(folder: str | os.PathLike[str], needed: str | os.PathLike[str], role: str) -> None:
+    if Path(needed).exists() and Path(needed).resolve().is_relative_to(Path(folder).resolve()):
+        raise ValueError(f"Writing {folder} would replace {role}; choose another folder.")
 
 
 def _check_replaceable(folder: str | os.PathLike[str], overwrite: bool) -> None:

@@ -31,11 +31,15 @@ def quantized(
         weights = _column_peaks(experts.gate_up)
         first = _factors(inputs, weights if per_expert else weights.amax(0), alpha)
         second = _factors(activations, _column_peaks(experts.down), alpha)
+        if experts.down.dtype == torch.float16:  # activations are stored smoothed, and must not overflow
+            second = second.clamp(min=1)
     gate_up, gate_up_scale = _rounded("gate_up", experts.gate_up, first, scheme)
     down, down_scale = _rounded("down", experts.down, second, scheme)
     return experts._replace(
         gate_up=gate_up,
         down=down,
+        gate_up_bias=None if experts.gate_up_bias is None else experts.gate_up_bias.clone(),
+        down_bias=None if experts.down_bias is None else experts.down_bias.clone(),
         gate_up_scale=gate_up_scale,
         down_scale=down_scale,
         gate_up_smooth=None if first is None else 1 / first,

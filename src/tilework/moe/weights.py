@@ -123,7 +123,7 @@ TENSORS = ("gate_up", "down", *ExpertWeights._fields[5:-1])
 def unstacked(experts: ExpertWeights | None) -> list[Any]:
     """The fields, with a list of stacks of one in place of each tensor. An operator's lists hold no None."""
     if experts is None:
-        return [[], [], "", False, False, *([] for _ in TENSORS[2:]), ""]
+        return [(), (), "", False, False, *(() for _ in TENSORS[2:]), ""]
 
     def split(tensor: Described) -> list[torch.Tensor]:
         if tensor is None:

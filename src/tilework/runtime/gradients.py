@@ -86,21 +86,23 @@ def register_gradients(operator: Any, name: str, fields: Sequence[str], rule: Ru
                     Backward(operator, arguments, kept, grads[: rule.results], wanted, places)
                 )
 
-        def checked(field: str, need: Any, gradient: Any) -> Any:
-            if isinstance(need, list):
-                return [
-                    checked(field, *pair) for pair in zip(need, gradient or [None] * len(need), strict=True)
-                ]
-            if need is None or gradient is not None:
-                return need and gradient.to(need.dtype)
-            return _missing_gradient(given, name, found if isinstance(found, str) else field, *need.like)
-
-        by_field = found if isinstance(found, dict) else {}
-        return tuple(
-            checked(field, need, by_field.get(field)) for field, need in zip(fields, ctx.wanted, strict=True)
-        )
+        results = []
+        for field, need in zip(fields, ctx.wanted, strict=True):
+            gradient, subject = (None, found) if isinstance(found, str) else (found.get(field), field)
+            results.append(_as_wanted(need, gradient, (given, name, subject)))
+        return tuple(results)
 
     torch.library.register_autograd(name, backward, setup_context=remember)
+
+
+def _as_wanted(need: Any, gradient: Any, refusal: tuple[torch.Tensor, str, str]) -> Any:
+    if isinstance(need, list):
+        return [_as_wanted(*pair, refusal) for pair in zip(need, gradient or [None] * len(need), strict=True)]
+    if need is None:
+        return None
+    return (
+        _missing_gradient(*refusal, need.shape, need.dtype) if gradient is None else gradient.to(need.dtype)
+    )
 
 
 # An operator, so that it raises when backward runs and not when torch.compile traces it.
@@ -126,7 +128,7 @@ class _Wanted:
     """The shape and dtype of a gradient that autograd will ask for."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.dtype, self.like = tensor.dtype, (list(tensor.shape), tensor.dtype)
+        self.shape, self.dtype = list(tensor.shape), tensor.dtype
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "_Wanted | None":

@@ -34,6 +34,8 @@ _SCHEMA_TYPES: dict[Any, str] = {
 # A server sees a few thousand token counts at most, and a Plan that was dropped is rebuilt in a millisecond.
 _CACHED_CALLS = 4096
 
+_EMPTY = ()
+
 Tensors = Sequence[torch.Tensor]
 OPERATORS: dict[Any, "Operator"] = {}  # by each of their torch.library operators
 
@@ -185,7 +187,7 @@ class Operator:
         layout = layout or _layout
         described: list[Any] = [out, *arguments]
         for place, name, kind in self._compound_fields:
-            if (value := described[place]) is None:
+            if (value := described[place]) is None or value is _EMPTY:
                 continue
             if kind == "Tensor[]":
                 for number, tensor in enumerate(value):

@@ -22,21 +22,18 @@ _FEW_ROWS = [
     ("swapped", *tiles)
     for tiles in (
         (32, 512, 4, 4),
-        (64, 128, 4, 3),
         (64, 256, 4, 2),
         (64, 256, 4, 3),
         (64, 256, 4, 4),
         (64, 256, 4, 6),
-        (128, 128, 4, 2),
         (128, 128, 4, 3),
-        (128, 256, 4, 1),
         (128, 256, 4, 2),
         (128, 256, 4, 3),
     )
 ]
 _TILES: dict[int, list[tuple[Any, ...]]] = {
     16: _FEW_ROWS,
-    32: [_FEW_ROWS[place] for place in (3, 4, 7, 10)],
+    32: [_FEW_ROWS[place] for place in (2, 3, 5, 7)],
     64: [
         ("tma", 128, 128, 4, 2),
         ("tma", 128, 128, 4, 3),
@@ -100,7 +97,7 @@ def candidates(arguments: tuple[Any, ...], gpu: str | None = None) -> list[Plan]
                 "cshuffle" if pipeline == "hopper" else "direct",
                 *(rows, columns, depth_bytes // weights.down.itemsize, warps, stages),
                 band=8 if len(x) * k > len(weights.down) * rows else 1,
-                overlap=plans[0].gpu.overlaps_launches and rows <= 32,
+                overlap=plans[0].gpu.overlaps_launches and (rows <= 32 or current.down.overlap),
                 fast_sums=is_fp8 and rows == 128,
             )
             policy = replace(current, gate_up=tiles, down=tiles, scatter=pipeline != "hopper")

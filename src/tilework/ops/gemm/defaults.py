@@ -33,10 +33,21 @@ def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) ->
     # Moving fp8 sums to fp32 takes a second accumulator, which only the large tiles have no room for.
     fast_sums = product.is_fp8 and product.allows_fast_sums and tile_m == 128 and not product.scaled_depth
     sums_twice = bool(product.scaled_depth) or (product.is_fp8 and not fast_sums)
+    # An early start saves a microsecond or two, which only a short kernel feels. It slowed long ones.
+    overlap = gpu.overlaps_launches and (tile_m <= 32 or _has_few_rows(product))
     if tile_m == 128 and not sums_twice and _hopper_wins(product, gpu):
         tile_n, stages = (128, 6) if _hopper_narrows(product) else (256, 4)
         return GemmPolicy(
-            "hopper", "cshuffle", tile_m, tile_n, 128 // size, 8, stages, band, fast_sums=fast_sums
+            "hopper",
+            "cshuffle",
+            tile_m,
+            tile_n,
+            128 // size,
+            8,
+            stages,
+            band,
+            overlap=overlap,
+            fast_sums=fast_sums,
         )
 
     tile_n, k_bytes, warps, stages = _shape(product, tile_m)
@@ -49,8 +60,6 @@ def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) ->
         stages -= 1
     while stages * (tile_m + tile_n) * tile_k * size > gpu.shared_bytes:
         tile_n //= 2
-    # An early start saves a microsecond or two, which only a short kernel feels. It slowed long ones.
-    overlap = gpu.overlaps_launches and tile_m <= 32
     tiles = (tile_m, tile_n, tile_k, warps, stages, band)
     policy = GemmPolicy(pipeline, "direct", *tiles, overlap=overlap, fast_sums=fast_sums)
     if product.row_groups is not None:
@@ -64,9 +73,18 @@ def _hopper_wins(product: Product, gpu: Gpu) -> bool:
         return False
     if not product.grouped or product.b.dtype.itemsize == 1 or why_not_tma(product, gpu):
         return True
-    moves_rows = product.a.gather is not None or product.out.gather is not None
+    # In 16 bits, the epilogue must count; and groups that just fill a tile leave many nearly empty ones.
     is_deep = product.depth * product.b.dtype.itemsize >= _DEEP
-    return product.rows >= 192 * product.groups and not moves_rows and not is_deep
+    return not is_deep and (_is_half_empty(product) or not _has_few_rows(product))
+
+
+def _has_few_rows(product: Product) -> bool:
+    """Whether a group seldom needs more than one tall tile, so that the time is that of reading b."""
+    return product.grouped and product.rows < 144 * product.groups
+
+
+def _is_half_empty(product: Product) -> bool:
+    return product.grouped and product.rows <= 80 * product.groups
 
 
 def _hopper_narrows(product: Product) -> bool:
@@ -75,7 +93,7 @@ def _hopper_narrows(product: Product) -> bool:
         return True
     # Triton has no int8 instruction of 256 columns, and a slim b does not make up for that.
     is_slim_int8 = product.b.dtype == torch.int8 and product.b.shape[2] <= 512
-    return product.grouped and (product.rows < 192 * product.groups or is_slim_int8)
+    return _has_few_rows(product) or (product.grouped and is_slim_int8)
 
 
 def _shape(product: Product, tile_m: int) -> tuple[int, int, int, int]:
@@ -88,13 +106,16 @@ def _shape(product: Product, tile_m: int) -> tuple[int, int, int, int]:
     if product.b.dtype == torch.float32:
         return 64, 128, 4, 3
     if tile_m <= 32:
-        if depth <= _SHALLOW and product.rows > 32:
-            return 128, 256, 4, 3
-        return 64, 256, 4, 6 if depth >= 2 * _DEEP and product.b.shape[2] >= 4096 else 4
+        steps = max(ceil_div(depth, 256), 1)
+        if steps > 4:
+            return 64, 256, 4, 6 if depth >= 2 * _DEEP and product.b.shape[2] >= 4096 else 4
+        # A stage that is never filled only keeps other blocks off the processor.
+        if product.rows <= 32:
+            return 64, 256, 4, min(steps + 1, 4)
+        return 128 if depth <= _SHALLOW else 64, 256, 4, min(steps + 1, 3)
     if tile_m == 64:
-        return (128, 256, 4, 4) if depth >= _DEEP else (128, 128, 4, 3)
-    half_empty = product.grouped and product.rows <= 80 * product.groups
-    return (128, 128, 8, 3) if half_empty else (256, 128, 8, 4)
+        return (128, 256, 4, 4) if depth >= _DEEP else (128, 128, 4, 3 if depth > 256 else 2)
+    return (128, 128, 8, 3) if _is_half_empty(product) else (256, 128, 8, 4)
 
 
 def _split_long_columns(policy: GemmPolicy, product: Product, gpu: Gpu) -> GemmPolicy:

@@ -125,7 +125,7 @@ def _fetches_first(operands: list[Operand], policy: GemmPolicy) -> bool:
     """A small tile would wait as long for a row of scales as for its products, and has registers to spare."""
     are_vectors = all(None in (each.row_stride, each.column_stride) for each in operands)
     is_plain = policy.epilogue == "direct" and policy.pipeline != "hopper" and policy.split_k == 1
-    return bool(operands) and are_vectors and is_plain and policy.tile_m <= 64 and policy.band != 3
+    return bool(operands) and are_vectors and is_plain and policy.tile_m <= 64
 
 
 def epilogue_terms(product: Product, policy: GemmPolicy) -> list[Term]:

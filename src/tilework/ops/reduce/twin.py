@@ -67,6 +67,7 @@ def reduce_on_cpu(
             ] = result
 
     fill([range(size) for size in x.shape])
+    fill = totals = None  # type: ignore[assignment]  # each refers to itself, and would keep x alive
 
 
 def _fold(fused: Fused, parts: Parts, dims: Sequence[int]) -> Parts:
