@@ -110,6 +110,7 @@ def test_progress_is_drawn_on_a_terminal_only(tilework, monkeypatch):
         ("--models", "4x2x64", "No model is named 4x2x64"),
         ("--models", "4x0x64x32", "No model is named 4x0x64x32"),
         ("--models", "4x5x64x32", "sends each token to 5 experts, but has only 4"),
+        ("--models", "9000x2x16x8", "has 9000 experts, and Tilework takes 4096"),
         ("--tokens", "0", "positive whole numbers, not 0"),
         ("--tokens", "16,-1", "positive whole numbers, not -1"),
         ("--tokens", "1.5", "positive whole numbers, not 1.5"),
@@ -196,6 +197,7 @@ def test_skew_eager_calls_and_batch_invariance(tilework):
 def test_training_checks_its_gradients(tilework, monkeypatch):
     command = ("bench", "training", *TINY[1:], "--tokens", 40)
     assert "x transformers (geometric mean of 1 out of 1" in tilework(*command).stdout
+    assert tilework("bench", "training", "--models", "4x1x16x8").exit_code == 0
     outer = rules.grouped_outer
     monkeypatch.setattr(rules, "grouped_outer", lambda *arguments: 1.1 * outer(*arguments))
     assert "tilework failed at model 4x2x64x32" in tilework(*command).stdout
@@ -211,6 +213,10 @@ def test_the_chart_has_every_contender(tilework, refusal, path):
         cell["floor_microseconds"] = cell["measurements"]["tilework"]["microseconds"] / 2
     path.write_text(json.dumps(document))
     assert read_panels([path])["bf16", "4x2x64x32"]["tilework"] == {1: 2, 5: 2}
+    tilework(
+        *TINY, "--tokens", 1, "--peers", "none", "--skew", 1, "--json", skewed := path.with_name("skewed")
+    )
+    assert [variant for variant, _ in read_panels([path, skewed])] == ["bf16", "bf16, skew 1"]
     out = path.with_suffix(".svg")
     assert tilework("bench", "chart", path, "--out", out).exit_code == 0
     assert all(

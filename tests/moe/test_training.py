@@ -114,6 +114,14 @@ def test_sizes_that_take_the_large_tiles(tokens, hidden, intermediate):
     check_given_routes(experts, random_tokens(tokens, experts)[0], *awkward_routes(tokens, 16, 4, "cuda"))
 
 
+def test_a_small_routing_weight_keeps_a_scaled_float16_gradient_finite(device):
+    ones = torch.ones(1, 4, 4, dtype=torch.float16, device=device)
+    experts = tw.Experts(ones[:, :1] / 4, ones[..., :1], gated=False, activation=torch.relu)
+    routes = torch.full((1, 1), 2**-7, device=device), torch.zeros(1, 1, dtype=torch.int32, device=device)
+    _, (found,) = gradients(lambda x: tw.fused_moe(x, experts, *routes), [ones[0, :1]], 2**15 * ones[0, :1])
+    assert found.tolist() == [[256] * 4]
+
+
 def layer_of(experts, k=2):
     return lambda x, logits, *tensors: tw.moe_layer(x, logits, rebuilt(experts, tensors), k, renormalize=True)
 

@@ -62,6 +62,14 @@ def test_storing_keeps_the_other_entries(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_policy_from_a_later_release_is_named_and_ignored(path):
+    entry = tuning.entry_of(policy_for())
+    entry["down"]["cluster"] = 2
+    tuning.store_entry(path, H100, "another key", entry)
+    with pytest.warns(UserWarning, match="holds a Policy that this Tilework does not know"):
+        assert policy_for().down != TUNED
+
+
 def test_a_file_saved_again_on_windows_still_serves(path):
     text = json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")

@@ -53,3 +53,14 @@ def test_a_custom_backward_is_refused_not_ignored():
     torch.compiler.reset()
     with pytest.raises(Exception, match="Cannot trace"):
         torch.compile(traced, backend="eager", fullgraph=True)(POINTS)
+
+
+def test_a_step_that_overwrites_what_autograd_saved_and_anomaly_mode():
+    with pytest.warns(UserWarning, match="Anomaly"), torch.autograd.detect_anomaly():
+        text = trace(lambda x: x.tanh().add_(1), (torch.float32,), derivative=True)
+    torch.testing.assert_close(Program.parse(text)(POINTS, torch.ones(1)), POINTS.cosh() ** -2)
+
+
+def test_a_function_that_asks_for_the_grad_mode_is_refused():
+    with pytest.raises(ValueError, match="something else when gradients are on"):
+        trace(lambda x: x * 2 if torch.is_grad_enabled() else x * 3, (torch.float32,), derivative=True)

@@ -39,7 +39,7 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     absent_peers: dict[str, str] = field(default_factory=dict)  # each with the reason
     cells: list[Cell] = field(default_factory=list)
-    precision: str | None = None  # of the layer's weights
+    variant: str | None = None  # of the layer's benchmark: its precision, then any skew and method
 
     @property
     def passed(self) -> bool:

@@ -86,8 +86,11 @@ def layer(
     subject = f"The MoE layer in {scheme or 'bfloat16'}" + (
         f", with routing skewed by {skew}," if skew else ""
     )
+    variant = ", ".join(
+        filter(None, [scheme or "bf16", f"skew {skew:g}" if skew else "", "eager" if eager else ""])
+    )
     total = len(shapes) * len(token_counts)
-    _run(subject, target, absent, cells, total, json_path, precision=scheme or "bf16", graph=not eager)
+    _run(subject, target, absent, cells, total, json_path, variant=variant, graph=not eager)
 
 
 @app.command()
@@ -189,13 +192,13 @@ def _run(
     cells: Iterable["Cell"],
     total: int,
     json_path: Path | None,
-    precision: str | None = None,
+    variant: str | None = None,
     graph: bool = True,
 ) -> None:
     from tilework.bench.machine import device_name, installed_versions
     from tilework.bench.report import Report
 
-    report = Report(device_name(device), installed_versions(), absent, precision=precision)
+    report = Report(device_name(device), installed_versions(), absent, variant=variant)
     method = "in a CUDA graph" if graph and device.type == "cuda" else "by the wall clock"
     _fill_and_show(
         f"{subject} on {report.device}: microseconds a call, {method}.", report, cells, total, json_path

@@ -80,6 +80,11 @@ def read_entries(path: Path, gpu: Gpu) -> Entries:
         raise ValueError(f"{path} was measured on {document.get('gpu')}, not on {gpu.name}")
     if document.get("checksum") != _checksum(document.get("entries")):
         raise ValueError(f"{path} is damaged: its checksum does not match")
+    try:
+        for entry in document["entries"].values():
+            MoePolicy(None, None, **_fields(entry))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} holds a Policy that this Tilework does not know") from error
     return document["entries"]
 
 

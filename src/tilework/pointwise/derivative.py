@@ -20,7 +20,8 @@ def differentiated(
         *arguments, upstream = probes
         floats = [each.requires_grad_() for each in arguments if each.is_floating_point()]
         # The hooks keep these probes from a checkpoint around the caller, which counts what is saved.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+        # They copy, because they also turn off the check for a saved value that is then changed in place.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_copy, _copy):
             results = fn(*(each.clone() for each in arguments))
             (result,) = results if isinstance(results, (tuple, list)) else (results,)
             result = result.float().expand(shape)
@@ -45,5 +46,5 @@ def one_result(text: str, place: int) -> Program:
     return Program.parse(builder.finish([results[place].index]))
 
 
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone()

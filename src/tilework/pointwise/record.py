@@ -44,6 +44,8 @@ def record(
         with _isolated():
             if derivative:
                 name = f"the derivative of {name} (which torch.no_grad() does without)"
+                runs = list(runs)
+                _check_ignores_grad_mode(*runs[0], dtypes, name)
                 runs = [(_to_derivative(fn, dtypes, shape), shape) for fn, shape in runs]
                 dtypes = (*dtypes, torch.float32)
             texts = {lower_graph(_to_graph(fn, dtypes, shape, name), dtypes, shape) for fn, shape in runs}
@@ -71,6 +73,7 @@ def _isolated() -> Iterator[None]:
         torch._C._DisableAutocast(),
         torch.inference_mode(False),
         torch.no_grad(),
+        torch.autograd.set_detect_anomaly(False),
         torch.device("cpu"),
     ):
         yield
@@ -83,6 +86,20 @@ class _RefuseReads(TorchFunctionMode):
         if func.__name__ in _READS:
             raise Refusal(READS_DATA.format(func.__name__))
         return func(*args, **(kwargs or {}))
+
+
+def _check_ignores_grad_mode(fn: Function, shape: Shape, dtypes: tuple[torch.dtype, ...], name: str) -> None:
+    """The value is recorded without gradients, and the derivative with them."""
+
+    def recording(*probes: torch.Tensor) -> Any:
+        with torch.enable_grad():
+            return fn(*probes)
+
+    if (
+        len({lower_graph(_to_graph(each, dtypes, shape, name), dtypes, shape) for each in (fn, recording)})
+        > 1
+    ):
+        raise Refusal("computes something else when gradients are on")
 
 
 def _to_derivative(fn: Function, dtypes: tuple[torch.dtype, ...], shape: Shape) -> Function:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 import tilework as tw
+from tilework.ops.routing.problem import MOST_EXPERTS
 
 Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of x and logits
 
@@ -92,15 +93,21 @@ def parse_shape(text: str) -> Shape:
     if text in SHAPES:
         return SHAPES[text]
     if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){3}", text):
-        shape = Shape(text, *map(int, text.split("x")))
-        if shape.k > shape.experts:
-            raise ValueError(f"{text} sends each token to {shape.k} experts, but has only {shape.experts}.")
-        return shape
+        experts, k, hidden, intermediate = map(int, text.split("x"))
+        return _checked(Shape(text, experts, k, hidden, intermediate))
     if re.fullmatch(r"[\w.-]+/[\w.-]+", text) or Path(text).exists():
         from tilework.hf._shapes import layer_sizes
 
-        return Shape(text, *layer_sizes(text))
+        return _checked(Shape(text, *layer_sizes(text)))
     raise ValueError(
         f"No model is named {text}: try {', '.join(SHAPES)}, a name on the Hub or a config.json, "
         "or give experts, top-k, hidden and intermediate sizes, as in 72x4x1024x352."
     )
+
+
+def _checked(shape: Shape) -> Shape:
+    if not 1 <= shape.k <= shape.experts:
+        raise ValueError(f"{shape.name} sends each token to {shape.k} experts, but has only {shape.experts}.")
+    if shape.experts > MOST_EXPERTS:
+        raise ValueError(f"{shape.name} has {shape.experts} experts, and Tilework takes {MOST_EXPERTS}.")
+    return shape

@@ -1,4 +1,4 @@
-"""Draw the layer's results: a panel for each precision and shape, with tokens across."""
+"""Draw the layer's results: a panel for each variant and shape, with tokens across."""
 
 import json
 from collections.abc import Sequence
@@ -9,12 +9,13 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from tilework.bench.report import OURS
+from tilework.runtime.checks import check_type
 
 _COLOURS = {OURS: "#d1495b", "vllm-tuned": "#00798c", "vllm": "#8fc1c9", "sonicmoe": "#edae49"}
 _TICKS = (1, 1.5, 2, 3, 5, 8, 12)
 
 Series = dict[str, dict[int, float]]  # by contender and tokens
-Panels = dict[tuple[str, str], Series]  # by precision and shape
+Panels = dict[tuple[str, str], Series]  # by variant and shape
 
 
 def read_panels(documents: Sequence[Path]) -> Panels:
@@ -23,8 +24,9 @@ def read_panels(documents: Sequence[Path]) -> Panels:
     for path in documents:
         try:
             document = json.loads(path.read_bytes())
+            check_type("variant", document["variant"], str)
             for cell in document["cells"]:
-                _add(panels.setdefault((document["precision"], cell["case"]["model"]), {}), cell)
+                _add(panels.setdefault((document["variant"], cell["case"]["model"]), {}), cell)
         except OSError as error:
             raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
         except (ValueError, KeyError, TypeError) as error:
@@ -45,12 +47,12 @@ def _add(series: Series, cell: dict[str, Any]) -> None:
 
 def draw(panels: Panels, path: Path) -> None:
     """The path's ending chooses the format."""
-    precisions, models = (list(dict.fromkeys(names)) for names in zip(*panels, strict=True))
-    figure = Figure(figsize=(max(2.6 * len(models), 5), 2 * len(precisions) + 0.8), layout="constrained")
-    grid = figure.subplots(len(precisions), len(models), squeeze=False, sharex=True, sharey=True)
+    variants, models = (list(dict.fromkeys(names)) for names in zip(*panels, strict=True))
+    figure = Figure(figsize=(max(2.6 * len(models), 5), 2 * len(variants) + 0.8), layout="constrained")
+    grid = figure.subplots(len(variants), len(models), squeeze=False, sharex=True, sharey=True)
     legend = {}
-    for (precision, model), series in panels.items():
-        axes = grid[precisions.index(precision), models.index(model)]
+    for (variant, model), series in panels.items():
+        axes = grid[variants.index(variant), models.index(model)]
         for name, points in series.items():
             style: dict[str, Any] = (
                 {"color": "black", "linestyle": "--"} if name == "floor" else {"marker": "."}
@@ -60,7 +62,7 @@ def draw(panels: Panels, path: Path) -> None:
                 "linewidth": 2.2 if name == OURS else 1.2,
             } | style
             (legend[name],) = axes.loglog(*zip(*sorted(points.items()), strict=True), **style)
-        axes.set_title(f"{model}, {precision}", fontsize=10, parse_math=False)
+        axes.set_title(f"{model}, {variant}", fontsize=10, parse_math=False)
     counts = sorted({count for series in panels.values() for points in series.values() for count in points})
     has_floor = "floor" in legend
     for axes in grid.flat:

@@ -64,7 +64,9 @@ def _check(x: torch.Tensor, logits: torch.Tensor, weights: Weights, k: int, upst
 
     def error_of(found: tuple[torch.Tensor, ...]) -> float:
         ours = (found[0][:32], found[1][:32], found[2][expert], found[3][expert])
-        pairs = zip(ours, (*of_tokens, *of_expert), strict=True)
+        pairs = list(zip(ours, (*of_tokens, *of_expert), strict=True))
+        if k == 1:  # the one weight is always 1, so the logits' gradient is zero
+            del pairs[1]
         return max(relative_error(actual.flatten(), expected.flatten()) for actual, expected in pairs)
 
     return Check(error_of, _TOLERANCE)

@@ -79,7 +79,9 @@ def expert_gradients(
     by_row = take_rows(upstream, tokens)
     goes_on = bool(wanted - {"down", "down_bias"})
     if goes_on or "down" in wanted:
-        through_down = grouped_gemm(by_row, experts.down, ends) if goes_on else None
+        # The routing weight has not shrunk it yet, so it could overflow float16 where the gradient does not.
+        wide = torch.float32 if x.dtype == torch.float16 else x.dtype
+        through_down = grouped_gemm(by_row, experts.down, ends, out_dtype=wide) if goes_on else None
         programs = (experts.activation, experts.derivative, experts.pairing)
         projected, of_weights, activations = activation_gradients(
             entries, weights.contiguous(), kept, through_down, *programs, "down" in wanted

@@ -67,7 +67,8 @@ def reduce_on_cpu(
             ] = result
 
     fill([range(size) for size in x.shape])
-    fill = totals = None  # type: ignore[assignment]  # each refers to itself, and would keep x alive
+    # Each refers to itself, and would keep x alive.
+    fill = totals = None  # type: ignore[assignment]  # noqa: F811
 
 
 def _fold(fused: Fused, parts: Parts, dims: Sequence[int]) -> Parts:
