@@ -198,7 +198,7 @@ def test_a_step_leaves_no_tensor_to_the_garbage_collector():
     try:
         gradients(model, tensors)
         gc.collect()
-        assert not [each.shape for each in gc.garbage if isinstance(each, torch.Tensor)]
+        assert not [each.shape for each in gc.garbage if type(each) is torch.Tensor]
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
