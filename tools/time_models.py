@@ -5,6 +5,7 @@ import time
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import tilework.hf  # noqa: F401  (registers experts_implementation="tilework")
 
@@ -50,6 +51,9 @@ def show(task, times):
 
 
 if __name__ == "__main__":
+    ALL_EXPERTS_FUNCTIONS.register(
+        "no experts", lambda module, hidden_states, *routes, **named: hidden_states
+    )
     for title, config in MODELS.items():
         with torch.device("cuda"), torch.no_grad():
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -57,5 +61,5 @@ if __name__ == "__main__":
         with torch.no_grad():
             print(title)
             show("prefill of 8192 tokens", milliseconds(model, ["tilework", "grouped_mm"], tokens, 5))
-            stock = ["grouped_mm", "batched_mm"]
-            show("decoding", milliseconds(model, ["tilework", *stock], tokens[:, :1], 17, tokens[:, :64]))
+            stock = ["grouped_mm", "batched_mm", "no experts"]
+            show("decoding", milliseconds(model, ["tilework", *stock], tokens[:, :1], 31, tokens[:, :64]))

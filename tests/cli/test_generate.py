@@ -41,8 +41,13 @@ def stock_answer(model, prompt, count):
 @pytest.fixture
 def dtypes_run(monkeypatch):
     """The dtype of each call that reached Tilework's layer."""
-    seen, run_experts = [], _hook.run_experts
-    monkeypatch.setattr(_hook, "run_experts", lambda x, *rest: seen.append(x.dtype) or run_experts(x, *rest))
+    seen, call = [], _hook._SHORTCUTS.call
+
+    def spy(function, settings, tensors):
+        seen.append(tensors[0].dtype)
+        return call(function, settings, tensors)
+
+    monkeypatch.setattr(_hook._SHORTCUTS, "call", spy)
     return seen
 
 

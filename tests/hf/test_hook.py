@@ -9,6 +9,7 @@ import torch
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 
 from hf.models import EXPERTS, K, hooked_modules, tiny_model
+from support import INTERPRETED
 from tilework.hf import _hook
 
 LAYOUTS = ["mixtral", "gpt_oss", "nemotron_h"]
@@ -167,3 +168,28 @@ def test_transformers_is_optional():
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "ok\n"
     assert result.stderr.endswith("pip install 'tilework[hf]'.\n")
+
+
+def test_the_shortcut_of_a_repeated_call_sees_every_change(device, calls):
+    module, inputs = experts_of("mixtral", device), list(routes(device))
+
+    def check():
+        for _ in range(2):  # the second may take a shortcut that the first found
+            assert_close(module(*inputs), stock_in_float64(module, *inputs), torch.float32)
+
+    check()
+    calls.clear()
+    module.gate_up_proj.mul_(2)
+    module.down_proj = torch.nn.Parameter(torch.randn_like(module.down_proj), requires_grad=False)
+    inputs[0] = torch.randn_like(inputs[0])
+    check()
+    assert len(calls) == (0 if device.type == "cuda" or INTERPRETED else 2)
+    module.down_proj.data = module.down_proj.mT.contiguous().mT
+    check()
+    inputs[2] = inputs[2].mT.contiguous().mT  # which the ordinary call copies
+    check()
+    inputs[2] = inputs[2].contiguous()
+    with module.act_fn.register_forward_hook(lambda _, given, out: 3 * out):
+        check()
+    module.act_fn = torch.nn.Tanh()
+    check()

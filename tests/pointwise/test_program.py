@@ -15,7 +15,7 @@ def test_text_is_canonical():
         F.silu(gate)
         return torch.nn.SiLU()(gate.float()).mul_(up).contiguous()
 
-    assert program(roundabout).text.splitlines() == [
+    assert program(roundabout).text.split("; ") == [
         "v0: float32 = input()",
         "v1: float32 = input()",
         "v2: float32 = silu(v0)",

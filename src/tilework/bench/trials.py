@@ -49,10 +49,13 @@ def time_launches(call: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], p
     """One pass is `call(*arguments, policy=policy)` for each of `inputs`, on the current GPU."""
     device = torch.device("cuda", torch.cuda.current_device())
     calls = [stage(call, *arguments, policy=policy) for arguments in inputs]
-    staged = [plan.stage(tensors, device) for plan, tensors in calls]
+    all_places = [plan.places_of(tensors) for plan, tensors in calls]
+    staged = [
+        (*plan.stage(places, device), places) for (plan, _), places in zip(calls, all_places, strict=True)
+    ]
 
     def launch(part: slice) -> None:
-        for runners, places, _ in staged:
+        for runners, _, places in staged:
             for runner in runners[part]:
                 runner(places, current_stream(device))
 

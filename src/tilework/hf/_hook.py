@@ -1,15 +1,19 @@
 """The function that a transformers experts module calls in place of its own forward."""
 
 import inspect
+from collections.abc import Hashable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from transformers.integrations.moe import use_experts_implementation
+from transformers.activations import ACT2FN
+from transformers.integrations import moe
 
 from tilework.moe.layer import run_experts
 from tilework.moe.weights import ExpertWeights
 from tilework.pointwise import trace
 from tilework.runtime.gradients import autocast_dtype, wants_gradients
+from tilework.runtime.shortcut import Shortcuts
 
 # An nn.Module that `use_experts_implementation` has given layout flags and a gate.
 ExpertsModule = Any
@@ -20,15 +24,50 @@ _SUPPORTED_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 # Read from the decorator, so that a flag from a later transformers is refused instead of ignored.
 _UNSUPPORTED_FLAG_DEFAULTS = {
     name: parameter.default
-    for name, parameter in inspect.signature(use_experts_implementation).parameters.items()
+    for name, parameter in inspect.signature(moe.use_experts_implementation).parameters.items()
     if name not in ("experts_class", "experts_interface", *_SUPPORTED_FLAGS)
 }
+_ALL_FLAGS = (*_SUPPORTED_FLAGS, *_UNSUPPORTED_FLAG_DEFAULTS)
+
+_STOCK_GATE = getattr(moe, "_default_apply_gate", None)
+_SILUS = (torch.nn.SiLU, type(ACT2FN["silu"]))
+_GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_forward_pre_hooks,
+)
+_SHORTCUTS = Shortcuts()
 
 
 def experts_forward(
     module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """Sum each token's chosen experts. The argument names are those that models pass by keyword."""
+    if torch.compiler.is_compiling() or (settings := _settings_if_stock(module)) is None:
+        return _run(module, hidden_states, top_k_index, top_k_weights)
+    run = partial(_run, module, hidden_states, top_k_index, top_k_weights)
+    weights = module._parameters
+    tensors = (hidden_states, weights["gate_up_proj"], weights["down_proj"], top_k_index, top_k_weights)
+    return _SHORTCUTS.call(run, settings, tensors)
+
+
+def _settings_if_stock(module: ExpertsModule) -> Hashable | None:
+    """All but the weights that decides what the usual SwiGLU experts compute. None for any others."""
+    state = module.__dict__
+    activation = state["_modules"].get("act_fn")
+    is_stock = (
+        type(activation) in _SILUS
+        and type(module)._apply_gate is _STOCK_GATE
+        and not ("_apply_gate" in state or "forward" in activation.__dict__ or state["has_bias"])
+        and not (activation._forward_hooks or activation._forward_pre_hooks or any(_GLOBAL_HOOKS))
+        and "gate_up_proj" in state["_parameters"]
+        and "down_proj" in state["_parameters"]
+    )
+    return (type(activation).forward, *map(state.get, _ALL_FLAGS)) if is_stock else None
+
+
+def _run(
+    module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
     experts = read_experts(module)
     if wants_gradients(hidden_states, top_k_weights, *experts):
         experts = experts._replace(derivative=_trace_activation(module, experts.down.shape[-1], True))

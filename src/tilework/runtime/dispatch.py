@@ -22,11 +22,8 @@ def is_observed() -> bool:
 
 
 def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether their memory is all that there is to them."""
-    records = torch.is_grad_enabled()
+    """Whether their memory, and their place in autograd's graph, is all that there is to them."""
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
-            return False
-        if records and tensor.requires_grad:
             return False
     return True

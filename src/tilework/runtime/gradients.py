@@ -1,12 +1,12 @@
 """Join an operator's gradient rule to autograd. A gradient that the rule does not give raises in backward."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 
 class Backward(NamedTuple):
@@ -54,55 +54,113 @@ def refuse_tangents(operator: str, tensors: list[torch.Tensor]) -> None:
         raise NotImplementedError(f"{operator} has no forward-mode derivative; detach its inputs.")
 
 
-def register_gradients(operator: Any, name: str, fields: Sequence[str], rule: Rule | None) -> None:
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-        ctx.wanted = [tree_map(_Wanted.of, value) if _holds_tensors(value) else None for value in inputs]
-        if rule is not None:
-            ctx.set_materialize_grads(False)
-            kept = output[rule.results or len(output) :]
-            ctx.mark_non_differentiable(*kept)
-            leaves, ctx.structure = tree_flatten((list(inputs), list(kept)))
-            ctx.leaves = [_SAVED if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-            ctx.save_for_backward(*(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)))
+class Gradients:
+    """Records an operator's calls for autograd: through torch.library, or for an eager call directly, which
+    costs the host a millisecond less."""
 
-    def backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
-        refuse_second_derivatives(name)
+    def __init__(self, operator: Any, name: str, fields: Sequence[str], rule: Rule | None) -> None:
+        self.operator, self.name, self.fields, self.rule = operator, name, fields, rule
+        torch.library.register_autograd(name, self._backward_by_field, setup_context=self.remember)
+
+    def record(
+        self, run: Callable[[], Any], inputs: tuple[Any, ...], tensors: tuple[torch.Tensor, ...]
+    ) -> Any:
+        """`tensors` are those among `inputs`, in order."""
+        return _Recorded.apply(self, run, inputs, *tensors)
+
+    def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[torch.Tensor]) -> None:
+        ctx.slots, ctx.inputs, tensors = [], list(inputs), []
+        for place, value in enumerate(inputs):
+            if isinstance(value, torch.Tensor):
+                ctx.inputs[place] = None
+                ctx.slots.append(_Slot(place, None, value.requires_grad, value.shape, value.dtype))
+                tensors.append(value)
+            elif isinstance(value, (list, tuple)) and all(isinstance(each, torch.Tensor) for each in value):
+                ctx.inputs[place] = [None] * len(value)
+                ctx.slots += [
+                    _Slot(place, at, t.requires_grad, t.shape, t.dtype) for at, t in enumerate(value)
+                ]
+                tensors += value
+        if self.rule is not None:
+            ctx.set_materialize_grads(False)
+            kept = output[self.rule.results or len(output) :]
+            ctx.mark_non_differentiable(*kept)
+            ctx.save_for_backward(*tensors, *kept)
+
+    def backward(self, ctx: Any, grads: Sequence[Any]) -> list[torch.Tensor | None]:
+        """A gradient for each slot."""
+        refuse_second_derivatives(self.name)
         given = next((grad for grad in grads if grad is not None), None)
         if given is None:
-            return tuple(tree_map(lambda _: None, ctx.wanted))
-        found: dict[str, Any] | str = ""
-        if rule is not None:
-            saved = iter(ctx.saved_tensors)
-            leaves = [next(saved) if leaf is _SAVED else leaf for leaf in ctx.leaves]
-            inputs, kept = tree_unflatten(leaves, ctx.structure)
-            needs = zip(fields, ctx.wanted, strict=True)
-            places = {
-                field: {at for at, each in enumerate(tree_flatten(need)[0]) if each} for field, need in needs
-            }
-            wanted = {field for field in places if places[field]}
-            arguments = SimpleNamespace(**dict(zip(fields, inputs, strict=True)))
-            with torch._C._DisableAutocast():
-                found = rule.gradients(
-                    Backward(operator, arguments, kept, grads[: rule.results], wanted, places)
-                )
+            return [None] * len(ctx.slots)
+        found = "" if self.rule is None else self._apply_rule(self.rule, ctx, grads)
 
-        results = []
-        for field, need in zip(fields, ctx.wanted, strict=True):
-            gradient, subject = (None, found) if isinstance(found, str) else (found.get(field), field)
-            results.append(_as_wanted(need, gradient, (given, name, subject)))
-        return tuple(results)
+        def gradient_of(slot: _Slot) -> torch.Tensor:
+            field = self.fields[slot.field]
+            gradient = None if isinstance(found, str) else found.get(field)
+            if gradient is not None and slot.item is not None:
+                gradient = gradient[slot.item]
+            if gradient is not None:
+                return gradient.to(slot.dtype)
+            subject = found if isinstance(found, str) else field
+            return _missing_gradient(given, self.name, subject, list(slot.shape), slot.dtype)
 
-    torch.library.register_autograd(name, backward, setup_context=remember)
+        return [gradient_of(slot) if slot.is_wanted else None for slot in ctx.slots]
+
+    def _apply_rule(self, rule: Rule, ctx: Any, grads: Sequence[Any]) -> dict[str, Any] | str:
+        saved, places = ctx.saved_tensors, defaultdict(set)
+        for slot in ctx.slots:
+            if slot.is_wanted:
+                places[self.fields[slot.field]].add(slot.item)
+        arguments = SimpleNamespace(
+            **dict(zip(self.fields, _filled(ctx.inputs, ctx.slots, saved), strict=True))
+        )
+        kept, grads = list(saved[len(ctx.slots) :]), list(grads[: rule.results])
+        with torch._C._DisableAutocast():
+            return rule.gradients(Backward(self.operator, arguments, kept, grads, set(places), dict(places)))
+
+    def _backward_by_field(self, ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
+        # torch.library wants a list for each list of tensors, and None for all else.
+        blanks = [
+            each if isinstance(each, list) and not any(item is not None for item in each) else None
+            for each in ctx.inputs
+        ]
+        return tuple(_filled(blanks, ctx.slots, self.backward(ctx, grads)))
 
 
-def _as_wanted(need: Any, gradient: Any, refusal: tuple[torch.Tensor, str, str]) -> Any:
-    if isinstance(need, list):
-        return [_as_wanted(*pair, refusal) for pair in zip(need, gradient or [None] * len(need), strict=True)]
-    if need is None:
-        return None
-    return (
-        _missing_gradient(*refusal, need.shape, need.dtype) if gradient is None else gradient.to(need.dtype)
-    )
+class _Slot(NamedTuple):
+    """Where a tensor is among a call's arguments."""
+
+    field: int
+    item: int | None  # if the field is a list
+    is_wanted: bool
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _filled(template: list[Any], slots: list[_Slot], tensors: Sequence[Any]) -> list[Any]:
+    values = [list(each) if isinstance(each, list) else each for each in template]
+    for slot, tensor in zip(slots, tensors, strict=False):
+        if slot.item is None:
+            values[slot.field] = tensor
+        else:
+            values[slot.field][slot.item] = tensor
+    return values
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, gradients: Gradients, run: Any, inputs: tuple[Any, ...], *tensors: torch.Tensor
+    ) -> Any:
+        output = run()
+        gradients.remember(ctx, inputs, output)
+        ctx.gradients = gradients
+        return tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        return None, None, None, *ctx.gradients.backward(ctx, grads)
 
 
 # An operator, so that it raises when backward runs and not when torch.compile traces it.
@@ -119,22 +177,3 @@ def _missing_gradient(
 @_missing_gradient.register_fake
 def _(grad: torch.Tensor, operator: str, subject: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     return grad.new_empty(shape, dtype=dtype)
-
-
-_SAVED = object()  # stands for a tensor that autograd holds
-
-
-class _Wanted:
-    """The shape and dtype of a gradient that autograd will ask for."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.shape, self.dtype = list(tensor.shape), tensor.dtype
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Wanted | None":
-        return cls(tensor) if tensor.requires_grad else None
-
-
-def _holds_tensors(value: object) -> bool:
-    parts = value if isinstance(value, list) else [value]
-    return all(isinstance(part, torch.Tensor) for part in parts)

@@ -11,7 +11,7 @@ from tilework.runtime.buffer import VECTOR_BYTES, Buffer
 from tilework.runtime.checks import check_dtype, check_separate_elements, check_shape, check_type
 from tilework.runtime.dispatch import PLAIN_TYPES, are_plain, is_observed
 from tilework.runtime.gpu import Gpu, gpu_of
-from tilework.runtime.gradients import Rule, refuse_tangents, register_gradients
+from tilework.runtime.gradients import Gradients, Rule, refuse_tangents
 from tilework.runtime.launch import Launch, buffers_in
 from tilework.runtime.overlap import coincide, overlap
 from tilework.runtime.plan import Plan
@@ -77,7 +77,11 @@ class Operator:
             tensors: dict[str, torch.Tensor] = {}
             described = self._describe(out, arguments, tensors, _plain_layout)
             if are_plain(tensors.values()):
-                return self._run_described(out, text, arguments, described, tensors)
+                if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())):
+                    return self._run_described(out, text, arguments, described, tensors)
+                if not out:
+                    run = functools.partial(self._run_described, (), text, arguments, described, tensors)
+                    return self._gradients.record(run, (text, *arguments), tuple(tensors.values()))
         refuse_tangents(self.name, _tensors_in((out, *arguments)))
         if not out:
             return self._functional(text, *arguments)
@@ -133,7 +137,7 @@ class Operator:
         torch.library.define(name, f"(str policy, {typed}) -> Tensor[]")
         torch.library.impl(name, "default", functools.partial(self._run, ()))
         torch.library.register_fake(name, functools.partial(self._fake, ()))
-        register_gradients(self, name, ["policy", *self._names], gradients)
+        self._gradients = Gradients(self, name, ["policy", *self._names], gradients)
         torch.library.define(f"{name}_into", f"(Tensor(a!)[] out, str policy, {typed}) -> ()")
         torch.library.impl(f"{name}_into", "default", _without_result(self._run))
         torch.library.register_fake(f"{name}_into", _without_result(self._fake))

@@ -9,7 +9,7 @@ from tilework.runtime.buffer import Buffer
 from tilework.runtime.compiler import compile_launch
 from tilework.runtime.gpu import INTERPRETED, Gpu, current_stream
 from tilework.runtime.launch import Launch
-from tilework.runtime.loader import Places, Runner, load
+from tilework.runtime.loader import Runner, load
 from tilework.runtime.policy import Policy
 from tilework.runtime.sizes import ceil_div
 from tilework.runtime.stores import describe_stores
@@ -47,23 +47,24 @@ class Plan:
         return [compile_launch(launch, self.gpu) for launch in self.launches]
 
     def run(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        runners, places, _workspace = self.stage(tensors, device)
+        self.run_at(self.places_of(tensors), device)
+
+    def places_of(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        return {name: tensors[name] if INTERPRETED else tensors[name].data_ptr() for name in self._given}
+
+    def run_at(self, places: dict[str, Any], device: torch.device) -> None:
+        runners, _workspace = self.stage(places, device)
         stream = current_stream(device)
         for runner in runners:
             runner(places, stream)
 
-    def stage(
-        self, tensors: Mapping[str, torch.Tensor], device: torch.device
-    ) -> tuple[list[Runner], Places, torch.Tensor | None]:
-        """A runner for each launch, what to give it, and the workspace, to be held until it has launched."""
+    def stage(self, places: dict[str, Any], device: torch.device) -> tuple[list[Runner], torch.Tensor | None]:
+        """Add the workspace to `places`. Return each launch's runner, and the workspace to hold meanwhile."""
         runners = self._runners.get(device)
         if runners is None:
             runners = self._runners[device] = [load(launch, self.gpu, device) for launch in self.launches]
-        places: dict[str, Any] = {
-            name: tensors[name] if INTERPRETED else tensors[name].data_ptr() for name in self._given
-        }
         if not self.workspace:
-            return runners, places, None
+            return runners, None
         # Taken anew for each call, so streams, threads and CUDA graphs never share any.
         workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=device)
         if INTERPRETED:
@@ -74,7 +75,7 @@ class Plan:
             start = workspace.data_ptr()
             for name, offset in self._offsets.items():
                 places[name] = start + offset
-        return runners, places, workspace
+        return runners, workspace
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

@@ -51,7 +51,10 @@ class Shape:
     def random_logits(self, tokens: int, generator: torch.Generator) -> torch.Tensor:
         logits = torch.empty(tokens, self.experts, dtype=torch.float32, device=generator.device)
         if not self.skew:
-            return logits.normal_(generator=generator)
+            logits.normal_(generator=generator)
+            # Some peers break a near tie either way, so the chosen are set a little apart.
+            best, chosen = logits.topk(self.k)
+            return logits.scatter_(1, chosen, best + 1e-3)
         # With Gumbel noise, the k largest are k draws without replacement.
         ranks = torch.randperm(self.experts, generator=generator, device=generator.device) + 1
         return -self.skew * ranks.log() - logits.exponential_(generator=generator).log()

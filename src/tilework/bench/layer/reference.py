@@ -60,8 +60,5 @@ def check_against_float64(x: torch.Tensor, logits: torch.Tensor, weights: Weight
     """Compare tokens spread evenly from the first to the last."""
     rows = torch.linspace(0, len(x) - 1, min(len(x), _CHECKED_TOKENS), dtype=torch.float64)
     rows = rows.round().long().to(x.device)
-    if k < logits.shape[1] and len(rows) == _CHECKED_TOKENS:  # some peers break a near tie either way
-        best = logits[rows].topk(k + 1).values
-        rows = rows[best[:, -2] - best[:, -1] > 1e-3]
     expected = plain_layer(x[rows].double(), logits[rows].double(), weights, k)
     return Check(lambda output: relative_error(output[rows], expected), _TOLERANCES[weights.down.dtype])

@@ -73,10 +73,10 @@ def expert_gradients(
     ends = STEP * torch.searchsorted(
         labels.where(labels >= 0, count), experts_in_order, right=True, out_int32=True
     )
-    tokens = entries // k
+    tokens = (entries // k)[:, None]  # a sum of one route gathers, and gives zeros for padding
 
     found = {}
-    by_row = take_rows(upstream, tokens)
+    by_row = sum_routes(upstream, tokens)[0]
     goes_on = bool(wanted - {"down", "down_bias"})
     if goes_on or "down" in wanted:
         # The routing weight has not shrunk it yet, so it could overflow float16 where the gradient does not.
@@ -96,7 +96,7 @@ def expert_gradients(
     del by_row
 
     if "gate_up" in wanted:
-        found["gate_up"] = grouped_outer(projected, take_rows(x, tokens), ends, experts.gate_up)
+        found["gate_up"] = grouped_outer(projected, sum_routes(x, tokens)[0], ends, experts.gate_up)
     if "gate_up_bias" in wanted:
         ones = x.new_ones(entries.shape[0], 1)
         found["gate_up_bias"] = grouped_outer(ones, projected, ends, tensors["gate_up_bias"])[:, 0]

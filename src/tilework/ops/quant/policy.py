@@ -33,7 +33,7 @@ def choose_quant_policy(work: Quantization, gpu: Gpu) -> QuantPolicy:
     if work.spans < gpu.processors:  # the time is one block's, so spread its work thinly
         return QuantPolicy("block_per_row", rows=1, warps=clamp(width // (8 * gpu.lanes), 1, _MOST_WARPS))
     if 2 * width > in_warp:
-        if width >= 4 * in_warp:  # four warps took 8% longer over 4096 columns
-            return QuantPolicy("block_per_row", rows=1, warps=max(width // in_warp, 8))
+        if width >= 4 * in_warp:  # measured: 8 warps for 4096 columns, 4 for 8192 and 8 for 16384
+            return QuantPolicy("block_per_row", rows=1, warps=4 if width == 8 * in_warp else 8)
         return QuantPolicy("block_per_row", rows=4 * in_warp // width, warps=4)
     return QuantPolicy("warp_per_row", rows=4 * clamp(in_warp // (2 * width), 1, gpu.lanes), warps=4)

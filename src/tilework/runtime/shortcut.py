@@ -1,0 +1,84 @@
+"""Go straight to a Plan from the layouts of a few tensors.
+
+Between a model's layers the processor's caches go cold, and the checks of an ordinary call then take three
+times as long as in a loop. Decoding is bound by that.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+
+from tilework.runtime.buffer import VECTOR_BYTES
+from tilework.runtime.dispatch import are_plain, is_observed
+from tilework.runtime.explain import stage
+from tilework.runtime.gpu import INTERPRETED, gpu_of
+from tilework.runtime.plan import Plan
+
+_MOST_KNOWN = 4096
+
+
+class _Known(NamedTuple):
+    plan: Plan
+    sources: list[tuple[str, int]]  # for each of the Plan's inputs, which of the tensors it is a view of
+    device: torch.device
+
+
+class Shortcuts:
+    """For a function that makes one operator's call on views of its tensors, and returns one like the first.
+
+    Only Plans are kept, never tensors or addresses, so nothing goes stale when weights move or change.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Known | None] = {}
+
+    def call(
+        self, function: Callable[[], torch.Tensor], settings: Hashable, tensors: tuple[torch.Tensor, ...]
+    ) -> torch.Tensor:
+        """What `function()` gives. All else that it depends on must be in `settings`."""
+        if is_observed() or torch._C._is_any_autocast_enabled() or not are_plain(tensors):
+            return function()
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            return function()
+        addresses, layouts = [], [settings]
+        for each in tensors:
+            addresses.append(address := each.data_ptr())
+            layouts += each.shape, each.stride(), each.dtype, each.get_device(), address % VECTOR_BYTES
+        key = tuple(layouts)
+        if (known := self._known.get(key)) is None:
+            out = function()
+            if key not in self._known:
+                if len(self._known) >= _MOST_KNOWN:
+                    self._known.clear()
+                self._known[key] = _learn(function, tensors, addresses, out)
+            return out
+        plan, sources, device = known
+        if not INTERPRETED and device.index != torch._C._cuda_getDevice():
+            return function()
+        out, given = torch.empty_like(tensors[0]), tensors if INTERPRETED else addresses
+        places = {"out[0]": out if INTERPRETED else out.data_ptr()} | {
+            name: given[at] for name, at in sources
+        }
+        plan.run_at(places, device)
+        return out
+
+
+def _learn(
+    function: Callable[[], torch.Tensor],
+    tensors: tuple[torch.Tensor, ...],
+    addresses: list[int],
+    out: torch.Tensor,
+) -> _Known | None:
+    """None if the call runs on a CPU twin or copies an argument, or if its tensors cannot be told apart."""
+    first = tensors[0]
+    is_alike = (out.shape, out.stride(), out.dtype) == (first.shape, first.stride(), first.dtype)
+    if gpu_of(first.device) is None or not is_alike or len(set(addresses)) < len(addresses):
+        return None
+    plan, named = stage(function)
+    del named["out[0]"]
+    if any(each.data_ptr() not in addresses for each in named.values()):
+        return None
+    return _Known(
+        plan, [(name, addresses.index(each.data_ptr())) for name, each in named.items()], first.device
+    )
