@@ -19,7 +19,7 @@ from tilework.runtime.shortcut import Shortcuts
 ExpertsModule = Any
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_SUPPORTED_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+_SUPPORTED_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm")
 
 # Read from the decorator, so that a flag from a later transformers is refused instead of ignored.
 _UNSUPPORTED_FLAG_DEFAULTS = {
@@ -58,6 +58,7 @@ def _settings_if_stock(module: ExpertsModule) -> Hashable | None:
         type(activation) in _SILUS
         and type(module)._apply_gate is _STOCK_GATE
         and not ("_apply_gate" in state or "forward" in activation.__dict__ or state["has_bias"])
+        and not state.get("has_post_expert_norm")  # a shortcut would replay the kernels without the norm
         and not (activation._forward_hooks or activation._forward_pre_hooks or any(_GLOBAL_HOOKS))
         and "gate_up_proj" in state["_parameters"]
         and "down_proj" in state["_parameters"]
@@ -68,7 +69,25 @@ def _settings_if_stock(module: ExpertsModule) -> Hashable | None:
 def _run(
     module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    experts = read_experts(module)
+    if not getattr(module, "has_post_expert_norm", False):
+        return _weighted_sum(module, hidden_states, top_k_index, top_k_weights)
+    if not hasattr(module, "_apply_post_expert_norm"):
+        raise _refusal(module, "it sets has_post_expert_norm=True without an _apply_post_expert_norm")
+
+    # The norm precedes the weighting, so each slot runs as a token of its own, with a weight of one.
+    ids = top_k_index.flatten()
+    slots = hidden_states.repeat_interleave(top_k_index.shape[-1], 0)
+    rows = _weighted_sum(module, slots, ids[:, None], top_k_weights.new_ones(ids.shape[0], 1))
+    local = ids.clamp(0, module.down_proj.shape[0] - 1)  # the norm may index by expert
+    rows = module._apply_post_expert_norm(rows, local).masked_fill((ids != local)[:, None], 0)
+    weighted = rows.unflatten(0, top_k_index.shape).float() * top_k_weights[..., None]
+    return weighted.sum(1).to(hidden_states.dtype)
+
+
+def _weighted_sum(
+    module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    experts = view_experts(module)
     if wants_gradients(hidden_states, top_k_weights, *experts):
         experts = experts._replace(derivative=_trace_activation(module, experts.down.shape[-1], True))
     # Some models keep their activations in another dtype than the weights'.
@@ -86,6 +105,16 @@ def refuse_fp8_experts(module: ExpertsModule, *args: object, **kwargs: object) -
 
 
 def read_experts(module: ExpertsModule) -> ExpertWeights:
+    """The module's experts, for a caller that takes them to be all that the module computes."""
+    if getattr(module, "has_post_expert_norm", False):
+        raise ValueError(
+            f"Tilework cannot take the experts out of {type(module).__name__} because it sets "
+            'has_post_expert_norm=True; run it unquantised, with experts_implementation="tilework".'
+        )
+    return view_experts(module)
+
+
+def view_experts(module: ExpertsModule) -> ExpertWeights:
     """View the module's weights as they are now. Nothing is kept, so nothing can go stale."""
     for flag, default in _UNSUPPORTED_FLAG_DEFAULTS.items():
         if getattr(module, flag, default) != default:
