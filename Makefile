@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .venv/oldest-triton
 
-.PHONY: run test lint
+.PHONY: run test lint sanitize
 
 run: $(READY)
 	$(BIN)/tilework run
@@ -12,7 +12,12 @@ run: $(READY)
 test: $(READY) $(OLDEST)
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 8
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 -m "not gpu" -k "compiles or test_compiled"
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 -m "not gpu" -k "compiles or test_compiled or policies_fit"
+
+# On a GPU. Without PyTorch's allocator, each tensor is an allocation whose edges the tool can see.
+sanitize: $(READY)
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+		--kernel-name regex=_kernel$$ --error-exitcode 1 $(BIN)/pytest -q -m gpu tests/test_properties.py || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check .

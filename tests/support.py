@@ -37,13 +37,29 @@ def assert_rows_close(actual, expected, dtype=None):
     assert not wrong.any(), f"{wrong.sum()} rows are wrong, by up to {(error / allowed).max()} tolerances"
 
 
+_GUARD_BYTES = 512
+
+
 @contextlib.contextmanager
 def dirty_memory():
-    """Inside, `torch.empty` returns NaN, 127 or all ones, where fresh pages would be zero."""
-    empty = torch.empty
+    """Inside, `torch.empty` returns NaN, 127 or all ones, where fresh pages would be zero. Each tensor lies
+    between two guard regions, which must be unchanged at the end."""
+    empty, guards = torch.empty, []
 
     def dirty(*args, **kwargs):
         tensor = empty(*args, **kwargs)
+        if (
+            type(tensor) is torch.Tensor
+            and not (tensor.is_meta or tensor.requires_grad)
+            and tensor.nbytes < 2**26
+        ):
+            whole = torch.full(
+                (tensor.nbytes + 2 * _GUARD_BYTES,), 0x5A, dtype=torch.uint8, device=tensor.device
+            )
+            guards.extend([whole[:_GUARD_BYTES], whole[-_GUARD_BYTES:]])
+            tensor.set_(
+                whole.untyped_storage(), _GUARD_BYTES // tensor.itemsize, tensor.shape, tensor.stride()
+            )
         return tensor.fill_(
             torch.nan if tensor.is_floating_point() else 255 if tensor.dtype == torch.uint8 else 127
         )
@@ -51,6 +67,7 @@ def dirty_memory():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "empty", dirty)
         yield
+    assert all((guard == 0x5A).all() for guard in guards), "something wrote outside its tensor"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The Python examples of each page run, in order, on the device at hand."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,10 @@ EXAMPLES = {
 
 @pytest.mark.no_interpreter
 @pytest.mark.parametrize("page", sorted(page for page, examples in EXAMPLES.items() if examples))
-def test_examples(device, page):
+def test_examples(device, page, tmp_path):
     source = "\n".join(EXAMPLES[page])
     assert "assert" in source, "a page's examples should check their own results"
+    # Triton reads a kernel's source from its file. A second run would register an operator twice.
+    (path := tmp_path / "example.py").write_text(source.replace("manual::", f"manual_{device.type}::"))
     with torch.device(device):
-        exec(compile(source, page, "exec"), {"__name__": "example"})
+        runpy.run_path(str(path), run_name="example")

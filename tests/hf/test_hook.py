@@ -146,7 +146,7 @@ def test_other_weight_dtypes_are_refused(stored):
         experts_of("mixtral").to(stored)(*routes())
 
 
-def test_norm_after_each_expert_is_refused():
+def test_a_norm_that_is_announced_and_absent_is_refused():
     module = experts_of("mixtral")
     if not hasattr(module, "has_post_expert_norm"):
         pytest.skip("this transformers has no such layout")

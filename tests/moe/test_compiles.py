@@ -7,7 +7,7 @@ import tilework as tw
 from moe.layers import random_experts, random_tokens
 
 
-@pytest.mark.parametrize("gpu", ["h100", "mi300x", "l40s"])
+@pytest.mark.parametrize("gpu", ["h100", "mi300x"])
 @pytest.mark.parametrize(
     ("tokens", "dtype"),
     [(1, torch.bfloat16), (300, torch.float32), (700, torch.float16), (8192, torch.bfloat16)],

@@ -156,7 +156,7 @@ def test_bad_experts(changes, error, message):
         tw.Experts(**dict(eight_bit(2, 16, 8, torch.int8, "cpu").named_buffers()) | changes)
 
 
-@pytest.mark.parametrize("gpu", ["h100", "mi300x"])
+@pytest.mark.parametrize("gpu", ["h100", "mi355x"])
 @pytest.mark.parametrize(
     ("tokens", "dtype", "scales", "smooth"),
     [(1, torch.int8, "channel", "expert"), (700, FP8, "block", None), (8192, FP8, "channel", "shared")],

@@ -4,10 +4,13 @@ import functools
 from dataclasses import dataclass
 
 import torch
-import triton
-import triton.language as tl
 
 from tilework.bench.timing import Contender, measure
+from tilework.runtime.without_triton import importing_kernels
+
+with importing_kernels():
+    import triton
+    import triton.language as tl
 
 
 @dataclass(frozen=True)

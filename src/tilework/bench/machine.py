@@ -27,6 +27,8 @@ def free_bytes(device: torch.device) -> int:
     with suppress(OSError):
         if available := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
             return int(available[1]) * 1024
+    if not hasattr(os, "sysconf"):  # Windows
+        return 2 * 2**30
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 

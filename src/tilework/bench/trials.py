@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from tilework.runtime.compiler import compile_launch, kernel_key
 from tilework.runtime.explain import stage
 from tilework.runtime.gpu import Gpu, current_stream
 from tilework.runtime.launch import Launch
 from tilework.runtime.plan import Plan
+from tilework.runtime.without_triton import importing_kernels
+
+with importing_kernels():
+    import triton
 
 _pending: list[tuple[Launch, Gpu]] = []  # the workers inherit these by forking
 _capturing_stream = functools.cache(torch.cuda.Stream)

@@ -2,7 +2,7 @@
 
 import typer
 
-from tilework.cli import _bench, _explain, _generate, _quantize, _run, _tune
+from tilework.cli import _bench, _explain, _generate, _info, _quantize, _run, _tune
 
 _app = typer.Typer(
     help="Mixture-of-Experts kernels on PyTorch and Triton.",
@@ -15,6 +15,7 @@ _app.command()(_run.run)
 _app.command()(_generate.generate)
 _app.command()(_quantize.quantize)
 _app.command()(_tune.tune)
+_app.command()(_info.info)
 _app.add_typer(_bench.app, name="bench")
 _app.add_typer(_explain.app, name="explain")
 

@@ -17,7 +17,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from tilework.hf._checkpoint import load_quantized, refuse_unannounced_codes
 from tilework.hf._errors import as_one_sentence
 from tilework.hf._experts import experts_names
-from tilework.hf._hook import read_experts
+from tilework.hf._hook import view_experts
 from tilework.hf._recipes import Recipe, check_recipe
 from tilework.runtime.checks import FLOATS, check_dtype
 
@@ -97,7 +97,7 @@ class Source:
             raise ValueError(f"{self.name} is not a Mixture-of-Experts model.")
         if self.experts == "tilework":
             for name in hooked:
-                read_experts(self.skeleton.get_submodule(name))
+                view_experts(self.skeleton.get_submodule(name))
 
 
 def _build_without_weights(name: str) -> PreTrainedModel:

@@ -68,6 +68,8 @@ def quantize(
     source = Source(os.fspath(name))
     if source.recipe:
         raise ValueError(f"{name} is quantised already; start from the original model.")
+    for layer in experts_names(source.skeleton):
+        read_experts(source.skeleton.get_submodule(layer))  # refuses a norm, which 8-bit experts would lose
     refuse_replacing(out, name, "the original model")
     tokenizer = source.tokenizer()
     seen, held_out = _windows(text, tokenizer, source.skeleton, max_tokens, torch.device(device))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from tilework.moe.weights import BLOCK, ExpertWeights
 from tilework.ops.quant.api import smoothquant
 from tilework.runtime.checks import check_choice, check_type
+from tilework.runtime.gpu import gpu_of
 from tilework.runtime.sizes import ceil_div
 
 SCHEMES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "fp8-block": torch.float8_e4m3fn}
@@ -73,7 +74,8 @@ def _rounded(
     experts, outputs, inputs = weight.shape
     by_block = scheme == "fp8-block"
     shape = (ceil_div(outputs, BLOCK), ceil_div(inputs, BLOCK)) if by_block else (outputs,)
-    codes = weight.new_empty(weight.shape, dtype=SCHEMES[scheme])
+    gpu = gpu_of(weight.device) if weight.is_cuda and scheme != "int8" else None
+    codes = weight.new_empty(weight.shape, dtype=(gpu and gpu.fp8) or SCHEMES[scheme])
     scales = weight.new_empty(experts, *shape, dtype=torch.float32)
     for expert in range(experts):
         own = None if factors is None else factors.expand(experts, inputs)[expert]

@@ -3,7 +3,8 @@
 import hashlib
 import linecache
 import struct
-from functools import cache
+import weakref
+from functools import lru_cache
 from math import isfinite
 from typing import Any
 
@@ -15,8 +16,10 @@ from tilework.pointwise.primitives import COMPARISONS, PRIMITIVES
 from tilework.pointwise.program import DTYPE_NAMES, Program, Step, format_names
 from tilework.tile import math
 
+_CACHED = 1024
 
-@cache
+
+@lru_cache(_CACHED)
 def device_function(program: Program) -> Any:
     """A `@triton.jit` function of tiles or scalars that broadcast together, for Triton and Gluon kernels.
 
@@ -24,25 +27,31 @@ def device_function(program: Program) -> Any:
     """
     # Triton tells functions apart by name, within a kernel and among its arguments.
     name = f"pointwise_{hashlib.sha256(program.text.encode()).hexdigest()[:16]}"
-    return _jit(name, _source(program, name))
+    return triton.jit(compile_source(name, _source(program, name)))
 
 
-@cache
+@lru_cache(_CACHED)
 def reducing_function(program: Program) -> Any:
     """`(tiles, AXIS)` reduced by a program of two tuples. `tl.reduce` must find its function by name."""
     join = device_function(program)
     name = f"reduce_by_{join.__name__}"
     source = f"def {name}(tiles, AXIS: tl.constexpr):\n    return tl.reduce(tiles, AXIS, join)\n"
-    return _jit(name, source, join=join)
+    return triton.jit(compile_source(name, source, join=join))
 
 
-def _jit(name: str, source: str, **called: Any) -> Any:
+def compile_source(name: str, source: str, **called: Any) -> Any:
     # Triton reads source through `inspect`, which finds it here. No timestamp means that it never expires.
     filename = f"<tilework {name}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    linecache.cache[filename] = entry = (len(source), None, source.splitlines(keepends=True), filename)
     scope = {"__name__": __name__, "tl": tl, "math": math, "libdevice": math.libdevice, **called}
     exec(compile(source, filename, "exec"), scope)
-    return triton.jit(scope[name])
+    weakref.finalize(scope[name], _forget, filename, entry)
+    return scope[name]
+
+
+def _forget(filename: str, entry: object) -> None:
+    if linecache.cache.get(filename) is entry:
+        del linecache.cache[filename]
 
 
 def _source(program: Program, name: str) -> str:

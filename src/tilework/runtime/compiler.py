@@ -4,6 +4,7 @@ Triton's own dispatcher inspects every argument on every call. A Plan already kn
 specialised here once, and its calls go straight to the compiled kernel.
 """
 
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,22 +24,26 @@ from tilework.runtime.launch import Launch, TensorMap, Varying
 
 Path = tuple[int, ...]
 
-# Never evicted: a captured CUDA graph may still hold a kernel, and Triton unloads one that is dropped.
+_MOST_KERNELS = 4096  # a model needs a few dozen; one that was dropped comes back from Triton's cache on disk
 _KERNELS: dict[tuple[Any, ...], Any] = {}
+_changing = threading.Lock()
 
 
 def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None) -> Any:
     """Return Triton's CompiledKernel. One is loaded onto a single device, so each device gets its own."""
     key = (*kernel_key(launch, gpu), device)
-    if key not in _KERNELS:
+    if (kernel := _KERNELS.get(key)) is None:
         signature = _Signature(launch)
         options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
         if launch.overlap:
             options["launch_pdl"] = True
         source_type = GluonASTSource if launch.kernel.is_gluon() else ASTSource
         source = source_type(launch.kernel, signature.types, signature.constants, signature.hints)
-        _KERNELS.setdefault(key, triton.compile(source, target=_target(gpu), options=options))
-    kernel = _KERNELS[key]
+        kernel = triton.compile(source, target=_target(gpu), options=options)
+        with _changing:
+            kernel = _KERNELS.setdefault(key, kernel)
+            if len(_KERNELS) > _MOST_KERNELS:
+                del _KERNELS[next(iter(_KERNELS))]
     if kernel.metadata.shared > gpu.shared_bytes:
         raise ValueError(
             f"policy needs {kernel.metadata.shared} bytes of shared memory for {launch.name}, and {gpu.name} "

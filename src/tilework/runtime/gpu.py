@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilework.runtime.without_triton import HAS_TRITON
+
 # Triton reads this once, when it is imported. CPU tensors then go through the kernels' own source.
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
 
 
 class Gpu(NamedTuple):
@@ -35,6 +37,14 @@ class Gpu(NamedTuple):
     def is_hopper(self) -> bool:
         return self.capability == 90
 
+    @property
+    def fp8(self) -> torch.dtype | None:
+        """The e4m3 format that it multiplies."""
+        if self.arch == "gfx942":
+            return torch.float8_e4m3fnuz
+        lacks = 0 < self.capability < 89 or self.arch.startswith(("gfx90", "gfx10", "gfx11"))
+        return None if lacks else torch.float8_e4m3fn
+
 
 _KIB = 1024
 KNOWN_GPUS = {
@@ -54,7 +64,13 @@ KNOWN_GPUS = {
 _INTERPRETER = Gpu("interpreter", "interpreter", 4, 227 * _KIB)
 
 
+def _check_triton() -> None:
+    if not HAS_TRITON:
+        raise ValueError("GPU kernels need Triton, which is not installed; use CPU tensors.")
+
+
 def named_gpu(name: str) -> Gpu:
+    _check_triton()
     if name.lower() not in KNOWN_GPUS:
         raise ValueError(f"gpu is {name!r}, which is not known; use one of {', '.join(KNOWN_GPUS)}.")
     return KNOWN_GPUS[name.lower()]
@@ -69,6 +85,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
         return _INTERPRETER
     if device.type == "cpu":
         return None
+    _check_triton()
     facts: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch, shared_bytes = facts.gcnArchName.partition(":")[0], facts.shared_memory_per_block

@@ -38,7 +38,7 @@ def _runner(kernel: Any, blocks: int, arguments: Sequence[Any]) -> Runner:
 
     It goes past Triton's launch hooks, for the same reason. The text holds only numbered names.
     """
-    scope: dict[str, Any] = {}
+    scope: dict[str, Any] = {"kernel": kernel}  # which keeps it loaded
 
     def named(value: Any) -> str:
         scope[name := f"v{len(scope)}"] = value

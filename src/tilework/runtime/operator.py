@@ -41,7 +41,7 @@ OPERATORS: dict[Any, "Operator"] = {}  # by each of their torch.library operator
 
 
 class Operator:
-    """Registers `tilework::name`, which returns new tensors, and `tilework::name_into`, which fills `out`.
+    """Registers `space::name`, which returns new tensors, and `space::name_into`, which fills `out`.
 
     `choose(problem, gpu)` gives the default Policy and `launches(problem, policy, gpu)` what to launch.
     `twin(out, **arguments)` fills `out` on the CPU. Without `gradients`, a backward pass raises.
@@ -57,7 +57,14 @@ class Operator:
         twin: Callable[..., None],
         gradients: Rule | None = None,
     ) -> None:
-        self.name, self.problem_type, self.policy_type = name, problem, policy
+        self.namespace, _, self.name = (name if "::" in name else f"tilework::{name}").partition("::")
+        self.problem_type, self.policy_type = problem, policy
+        for field in dataclasses.fields(problem):
+            if field.type not in _SCHEMA_TYPES:
+                raise TypeError(
+                    f"{problem.__name__}.{field.name} is annotated {field.type!r}; "
+                    "use Buffer, Buffer | None, tuple[Buffer, ...], int, float, bool, str or torch.dtype."
+                )
         self._choose, self._launches, self._twin = choose, launches, twin
         self._prepare = functools.lru_cache(_CACHED_CALLS)(self._prepare_anew)
         self._fields = [(field.name, _SCHEMA_TYPES[field.type]) for field in dataclasses.fields(problem)]
@@ -133,7 +140,7 @@ class Operator:
 
     def _register(self, gradients: Rule | None) -> None:
         typed = ", ".join(f"{kind} {name}" for name, kind in self._fields[1:])
-        name = f"tilework::{self.name}"
+        name, namespace = f"{self.namespace}::{self.name}", getattr(torch.ops, self.namespace)
         torch.library.define(name, f"(str policy, {typed}) -> Tensor[]")
         torch.library.impl(name, "default", functools.partial(self._run, ()))
         torch.library.register_fake(name, functools.partial(self._fake, ()))
@@ -141,8 +148,8 @@ class Operator:
         torch.library.define(f"{name}_into", f"(Tensor(a!)[] out, str policy, {typed}) -> ()")
         torch.library.impl(f"{name}_into", "default", _without_result(self._run))
         torch.library.register_fake(f"{name}_into", _without_result(self._fake))
-        self._functional = getattr(torch.ops.tilework, self.name).default
-        self._into = getattr(torch.ops.tilework, f"{self.name}_into").default
+        self._functional = getattr(namespace, self.name).default
+        self._into = getattr(namespace, f"{self.name}_into").default
         OPERATORS[self._functional] = OPERATORS[self._into] = self
 
     def _run(self, out: Tensors, policy: str, *arguments: Any) -> Tensors:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tilework.runtime.buffer import Buffer
+from tilework.runtime.buffer import Buffer, dtype_name
 from tilework.runtime.compiler import compile_launch
 from tilework.runtime.gpu import INTERPRETED, Gpu, current_stream
 from tilework.runtime.launch import Launch
@@ -15,6 +15,8 @@ from tilework.runtime.sizes import ceil_div
 from tilework.runtime.stores import describe_stores
 
 _LINE = 128  # bytes of a cache line, on which each buffer of the workspace starts
+# A CUDA graph may outlive every cache, and Triton unloads a kernel that nothing refers to.
+_CAPTURED: set[Runner] = set()
 
 
 class Plan:
@@ -28,8 +30,7 @@ class Plan:
         workspace: dict[str, Buffer] = {}
         used = [buffer for launch in self.launches for buffer in launch.buffers()]
         for buffer in used:
-            if buffer.dtype == torch.float8_e4m3fn and 0 < gpu.capability < 89:
-                raise TypeError(f"{buffer.name} is float8_e4m3fn, which {gpu.name} lacks; use int8.")
+            _check_format(buffer, gpu)
             if buffer.name not in given:
                 workspace[buffer.name] = max(workspace.get(buffer.name, buffer), buffer, key=_extent)
         self.workspace = tuple(workspace.values())
@@ -55,6 +56,8 @@ class Plan:
     def run_at(self, places: dict[str, Any], device: torch.device) -> None:
         runners, _workspace = self.stage(places, device)
         stream = current_stream(device)
+        if stream and torch._C._cuda_isCurrentStreamCapturing():  # the default stream never captures
+            _CAPTURED.update(runners)
         for runner in runners:
             runner(places, stream)
 
@@ -95,6 +98,15 @@ class Plan:
             yield from (f"   {name + ':':<15}{fact}" for name, fact in facts.items())
         yield f"workspace: {self.workspace_bytes:,} bytes"
         yield from (f"   {buffer}" for buffer in self.workspace)
+
+
+def _check_format(buffer: Buffer, gpu: Gpu) -> None:
+    is_foreign = buffer.dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz) and buffer.dtype != gpu.fp8
+    if is_foreign or (buffer.dtype == torch.float8_e5m2 and gpu.fp8 != torch.float8_e4m3fn):
+        other = f"{dtype_name(gpu.fp8)} or " if gpu.fp8 else ""
+        raise TypeError(
+            f"{buffer.name} is {dtype_name(buffer.dtype)}, which {gpu.name} lacks; use {other}int8."
+        )
 
 
 def _extent(buffer: Buffer) -> int:

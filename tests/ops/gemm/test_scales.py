@@ -89,7 +89,7 @@ def test_a_misshapen_scale(name, shape):
         tw.gemm(*factors(4, 200, 300, torch.int8), **{name: torch.ones(shape)})
 
 
-@pytest.mark.parametrize("gpu", ["h100", "mi300x"])
+@pytest.mark.parametrize("gpu", ["h100", "mi355x"])
 @pytest.mark.parametrize("rows", [3, 4096])
 def test_compiles(gpu, rows):
     a, b = factors(rows, 1024, 4096, torch.float8_e4m3fn, "meta")

@@ -10,6 +10,7 @@ _CHECKED_TOKENS = 256
 # Right layers stay under 0.007 in bf16, which rounds between the two projections. In eight bits that
 # rounding moves some activations to a neighbouring code.
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 1e-4, torch.int8: 0.05, torch.float8_e4m3fn: 0.08}
+_TOLERANCES[torch.float8_e4m3fnuz] = _TOLERANCES[torch.float8_e4m3fn]
 
 
 def plain_routing(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,7 +39,9 @@ def _as_multiplied(rows: torch.Tensor, weights: Weights) -> torch.Tensor:
         return rows
     is_int8, parts = weights.down.dtype == torch.int8, []
     for part in rows.split(128 if weights.has_blocks else rows.shape[1], 1):
-        scale = part.abs().amax(1, keepdim=True).clamp(min=1e-30) / (127 if is_int8 else 448)
+        scale = part.abs().amax(1, keepdim=True).clamp(min=1e-30) / (
+            127 if is_int8 else torch.finfo(weights.down.dtype).max
+        )
         codes = (part / scale).round() if is_int8 else (part / scale).to(weights.down.dtype).to(rows.dtype)
         parts.append(codes * scale)
     return torch.cat(parts, 1)

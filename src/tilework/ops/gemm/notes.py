@@ -19,8 +19,8 @@ def product_notes(product: Product, policy: GemmPolicy, tiles: int) -> dict[str,
     rows = product.rows / product.groups
     shape = f"{policy.tile_m} x {policy.tile_n} x {policy.tile_k}, {policy.stages} stages"
     notes = {
-        "pipeline": f"{policy.pipeline}: {_PIPELINES[policy.pipeline]}",
-        "epilogue": f"{policy.epilogue}: {_EPILOGUES[policy.epilogue]}",
+        "pipeline": f"{policy.pipeline}: {_PIPELINES.get(policy.pipeline, 'your own')}",
+        "epilogue": f"{policy.epilogue}: {_EPILOGUES.get(policy.epilogue, 'your own')}",
         "tile": f"{shape}: for {rows:.3g} rows a group"
         if product.grouped
         else f"{shape}: for {product.rows} rows",

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from tilework.ops.gemm.epilogue import EPILOGUES
 from tilework.ops.gemm.limits import why_not_atomic, why_not_hopper, why_not_tma
+from tilework.ops.gemm.pipeline import PIPELINES
 from tilework.ops.gemm.product import Product
 from tilework.runtime.checks import check_choice, check_power_of_two, check_range, check_type
 from tilework.runtime.gpu import Gpu
@@ -25,8 +27,8 @@ class GemmPolicy(Policy):
     fast_sums: bool = False  # leave fp8 sums in the tensor cores, which on Hopper keep about 14 bits
 
     def check(self) -> None:
-        check_choice("pipeline", self.pipeline, ("pointer", "swapped", "tma", "hopper"))
-        check_choice("epilogue", self.epilogue, ("direct", "cshuffle"))
+        check_choice("pipeline", self.pipeline, (*PIPELINES, "hopper"))
+        check_choice("epilogue", self.epilogue, tuple(EPILOGUES))
         check_power_of_two("tile_m", self.tile_m, 16, 256)
         check_power_of_two("tile_n", self.tile_n, 16, 256)
         check_power_of_two("tile_k", self.tile_k, 16, 1024)
@@ -36,6 +38,8 @@ class GemmPolicy(Policy):
             check_range(name, getattr(self, name), 1, highest)
         for name in ("atomic", "overlap", "fast_sums"):
             check_type(name, getattr(self, name), bool)
+        if self.adds_atomically and self.epilogue not in ("direct", "cshuffle"):
+            raise ValueError("atomic=True needs a stock epilogue, since another would store and not add.")
         if self.pipeline == "hopper" and (self.tile_m, self.warps, self.split_k) != (128, 8, 1):
             raise ValueError(
                 "The hopper pipeline needs tile_m=128, warps=8 (its two consumers) and split_k=1."

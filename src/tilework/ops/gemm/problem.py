@@ -11,7 +11,7 @@ from tilework.runtime.checks import FLOATS, INDICES, check_dtype, check_range, c
 from tilework.runtime.problem import Problem, result
 from tilework.runtime.sizes import ceil_div
 
-EIGHT_BIT = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+EIGHT_BIT = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 MOST_OPERANDS = 16
 _SHORTEST_BLOCK = 32  # that a scale may cover: the depth of one 8-bit matrix instruction
 _MOST_GROUPS = 4096  # their offsets are scanned in one block

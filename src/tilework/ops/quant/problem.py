@@ -17,7 +17,7 @@ from tilework.runtime.checks import (
 from tilework.runtime.problem import Problem, result
 from tilework.runtime.sizes import ceil_div
 
-LARGEST_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+LARGEST_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 240.0}
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # its reciprocal is finite
 _LONGEST_SIDE = 2**31 - 2**20  # spans and columns are numbered in 32 bits, with room for a ragged tile
 

@@ -44,7 +44,11 @@ class ReduceProblem(Problem):
     out_dtype: torch.dtype | None
 
     def __post_init__(self) -> None:
-        check_dtype("x", self.x.dtype, (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, *INTEGERS))
+        check_dtype(
+            "x",
+            self.x.dtype,
+            (*FLOATS, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, *INTEGERS),
+        )
         if self.out_dtype is not None:
             check_dtype("out_dtype", self.out_dtype, FLOATS + INTEGERS)
         for output in self.out:

@@ -1,0 +1,42 @@
+"""All that it takes to add an operator, or to replace a part of the GEMM. docs/extending.md explains it."""
+
+from tilework.ops.gemm.parts import (
+    load_a,
+    load_b,
+    multiply_add,
+    output_addresses,
+    register_epilogue,
+    register_pipeline,
+)
+from tilework.runtime.buffer import Buffer
+from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_shape
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch, Varying
+from tilework.runtime.operator import Operator
+from tilework.runtime.policy import Policy
+from tilework.runtime.problem import Problem, result
+from tilework.tile.window import Matrix, addresses, matrix
+
+__all__ = [
+    "FLOATS",
+    "Buffer",
+    "Gpu",
+    "Launch",
+    "Matrix",
+    "Operator",
+    "Policy",
+    "Problem",
+    "Varying",
+    "addresses",
+    "check_dtype",
+    "check_range",
+    "check_shape",
+    "load_a",
+    "load_b",
+    "matrix",
+    "multiply_add",
+    "output_addresses",
+    "register_epilogue",
+    "register_pipeline",
+    "result",
+]

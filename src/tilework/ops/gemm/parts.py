@@ -1,0 +1,88 @@
+"""Pipelines and epilogues of a caller's own, and the steps to write them with."""
+
+import hashlib
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+
+from tilework.ops.gemm.arguments import Extent, Factors, Fusion, Tile, Tiling, Window
+from tilework.ops.gemm.epilogue import EPILOGUES
+from tilework.ops.gemm.fusion import fetch, finish, unpair
+from tilework.ops.gemm.hopper.epilogue import STORES
+from tilework.ops.gemm.partitioner import locate, open_window
+from tilework.ops.gemm.pipeline import PIPELINES, _dot, _load_a, _load_b
+from tilework.ops.gemm.scales import block_scales
+from tilework.pointwise.emit import compile_source
+from tilework.runtime.checks import check_type
+
+# A kernel takes its epilogue as one constant, so the caller's function is wrapped in one with that signature.
+_IN_TRITON = """(accumulator, fetched, fusion, extent, tile, out_map, tiling):
+    window = open_window(extent, tile, tl.arange(0, tiling.rows), tl.arange(0, tiling.width))
+    store(finish(fusion, window, unpair(accumulator, extent), fetch(fusion, window)), fusion, window)
+"""
+_IN_GLUON = """(result, fusion, tile, own, wide, column, slot, out_map, staging):
+    store(result, fusion, own)
+"""
+
+
+def register_pipeline(name: str, pipeline: Any) -> None:
+    """Let a GemmPolicy name a `@triton.jit` function `(factors, extent, tile, window, b_map, tiling)` that
+    returns the tile's accumulator. `b_map` is None."""
+    _check(name, "pipeline", pipeline, [*PIPELINES, "hopper"], 6)
+    PIPELINES[name] = pipeline
+
+
+def register_epilogue(name: str, store: Any) -> None:
+    """Let a GemmPolicy name a `@triton.jit` function `(result, fusion, window)` that stores finished results.
+
+    It fits every pipeline, as long as it makes no tile of its own, such as with `tl.arange`.
+    """
+    _check(name, "store", store, list(EPILOGUES), 3)
+    scope = {"store": store, "open_window": open_window, "finish": finish, "unpair": unpair, "fetch": fetch}
+    label = f"epilogue_{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+    EPILOGUES[name] = triton.jit(compile_source(label, f"def {label}{_IN_TRITON}", **scope))
+    STORES[name] = gluon.jit(compile_source(f"hopper_{label}", f"def hopper_{label}{_IN_GLUON}", **scope))
+
+
+def _check(name: str, role: str, function: Any, taken: list[str], arguments: int) -> None:
+    check_type("name", name, str)
+    if name in taken:  # Plans are cached by the name
+        raise ValueError(f"name is {name!r}, which is taken; choose another.")
+    if len(getattr(function, "arg_names", ())) != arguments:
+        raise TypeError(f"{role} must be a @triton.jit function of {arguments} arguments.")
+
+
+@triton.jit
+def load_a(factors: Factors, window: Window, step: tl.tensor, tiling: Tiling) -> tl.tensor:
+    """One step of a, [tiling.rows, tiling.depth]: gathered if need be, and zero past its edges."""
+    return _load_a(factors, window, step, tiling)
+
+
+@triton.jit
+def load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tiling: Tiling) -> tl.tensor:
+    """One step of the tile's group of b, [tiling.depth, tiling.columns], and zero past its edges."""
+    return _load_b(factors, extent, tile, step, tiling)
+
+
+@triton.jit
+def multiply_add(
+    accumulator: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    factors: Factors,
+    extent: Extent,
+    tile: Tile,
+    window: Window,
+    step: tl.tensor,
+    tiling: Tiling,
+) -> tl.tensor:
+    """`accumulator + a @ b`, with the step's block scales and the precision that the dtype needs."""
+    return _dot(a, b, accumulator, factors, block_scales(factors, extent, tile, window, step, tiling))
+
+
+@triton.jit
+def output_addresses(fusion: Fusion, window: Window) -> tuple[tl.tensor, tl.tensor]:
+    """Where the window's results go, and the mask of those that exist."""
+    return locate(fusion.out, window, window.columns), window.live_rows & window.live_columns

@@ -1,0 +1,76 @@
+"""Threads, streams, bounded caches, and calls after a failure."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilework as tw
+from moe.layers import random_experts, random_tokens
+from tilework.runtime import compiler, plan
+
+
+@pytest.mark.no_interpreter
+def test_threads_on_their_own_streams_get_the_single_threaded_bits(device):
+    experts = random_experts(8, 256, 128, torch.bfloat16, device)
+    inputs = [random_tokens(tokens, experts) for tokens in (1, 40, 41, 42, 1, 40)]
+
+    def work(x, logits):
+        out = tw.moe_layer(x, logits, experts, 2, renormalize=True)
+        out = tw.gemm(out, experts.down[0], epilogue=lambda acc: F.leaky_relu(acc, 0.37))
+        return out, *tw.smoothquant(out), *tw.multi_reduce(out, ["sum"], 1)
+
+    def repeat(arguments):
+        stream = torch.cuda.Stream() if device.type == "cuda" else None
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            results = [work(*arguments) for _ in range(10)]
+        if stream:
+            stream.synchronize()
+        return results
+
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    with ThreadPoolExecutor(len(inputs)) as pool:  # first, so that they also race to trace, plan and compile
+        found = list(pool.map(repeat, inputs))
+    for arguments, results in zip(inputs, found, strict=True):
+        expected = work(*arguments)
+        assert all(all(map(torch.equal, each, expected)) for each in results)
+
+
+def test_the_kernel_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(compiler, "_KERNELS", {})
+    monkeypatch.setattr(compiler, "_MOST_KERNELS", 2)
+    for columns in (16, 32, 64):
+        tw.explain(tw.smoothquant, torch.empty(1, columns), gpu="h100").compile()
+    assert compiler.compiled_kernel_count() == 2
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_its_kernels_when_the_caches_drop_them(monkeypatch):
+    monkeypatch.setattr(compiler, "_KERNELS", {})
+    x, graph = torch.ones(3, 77, device="cuda"), torch.cuda.CUDAGraph()
+    tw.smoothquant(x)
+    (kernel,) = map(weakref.ref, compiler._KERNELS.values())
+    with torch.cuda.graph(graph):
+        codes, _ = tw.smoothquant(x)
+    compiler._KERNELS.clear()
+    tw.ops.quant.api._SMOOTHQUANT._prepare.cache_clear()
+    gc.collect()
+    assert kernel() is not None and plan._CAPTURED
+    x.neg_()
+    graph.replay()
+    assert (codes == -127).all()
+
+
+@pytest.mark.gpu
+def test_the_call_after_running_out_of_memory_works():
+    experts = random_experts(8, 256, 128, torch.bfloat16, "cuda")
+    x, logits = random_tokens(40, experts)
+    expected = tw.moe_layer(x, logits, experts, 2)
+    with pytest.raises(torch.OutOfMemoryError):
+        tw.moe_layer(x[:1].expand(2**29, -1), logits[:1].expand(2**29, -1), experts, 2)
+    assert torch.equal(tw.moe_layer(x, logits, experts, 2), expected)

@@ -1,0 +1,99 @@
+"""The examples that add an operator and replace parts of the GEMM."""
+
+import ast
+import sys
+from dataclasses import replace
+from pathlib import Path as File
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import oracles
+import tilework as tw
+from moe.layers import random_experts, random_tokens
+from ops.gemm.paths import Path, factors
+from support import LAYOUTS, assert_rows_close, dirty_memory
+from tilework import extend
+
+EXAMPLES = File(__file__).parents[1] / "examples"
+sys.path.append(str(EXAMPLES))
+import gemm_parts  # noqa: E402
+from rms_quant import RmsQuantPolicy, rms_quant  # noqa: E402
+
+
+@pytest.mark.parametrize("name", ["rms_quant.py", "gemm_parts.py"])
+def test_the_examples_use_public_names_only(name):
+    nodes = list(ast.walk(ast.parse((EXAMPLES / name).read_text())))
+    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert [line for line in imports if "tilework" in line] == ["from tilework import extend as ex"]
+    used = {
+        node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "ex"
+    }
+    assert used and used <= set(extend.__all__)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "column_slice"])
+def test_the_new_operator(device, dtype, layout):
+    x, gain = LAYOUTS[layout](torch.randn(5, 300, device=device).to(dtype)), torch.rand(300, device=device)
+    with dirty_memory():
+        codes, scales = rms_quant(x, gain, policy=RmsQuantPolicy(2))
+    exact = F.rms_norm(x.double(), (300,), gain.double(), 1e-6)
+    torch.testing.assert_close(scales.double(), exact.abs().amax(1, keepdim=True) / 127, rtol=1e-5, atol=0)
+    assert (codes - exact / scales).abs().max() < 0.501
+
+
+@pytest.mark.no_interpreter
+def test_what_the_new_operator_gets_from_the_library(device):
+    x, gain = torch.randn(5, 300, device=device), torch.rand(300, device=device)
+    with pytest.raises(ValueError, match=r"gain has shape \[7\]; it must be \[300\]"):
+        rms_quant(x, gain[:7])
+    plan = tw.explain(rms_quant, x, gain, gpu="h100")
+    assert plan is tw.explain(rms_quant, x + 1, gain, gpu="h100") and "5 blocks" in str(plan)
+    torch.compiler.reset()
+    compiled = torch.compile(rms_quant, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert all(map(torch.equal, compiled(x, gain), rms_quant(x, gain)))
+
+
+def policy(pipeline, epilogue):
+    stock = Path("pointer" if pipeline == "serpentine" else pipeline).policy(torch.float16)
+    return replace(stock, pipeline=pipeline, epilogue=epilogue)
+
+
+PAIRS = [
+    *(("serpentine", epilogue) for epilogue in ("direct", "cshuffle", "streaming")),
+    *((pipeline, "streaming") for pipeline in ("pointer", "swapped", "tma")),
+    pytest.param("hopper", "streaming", marks=pytest.mark.no_interpreter),
+]
+
+
+@pytest.mark.no_twin
+@pytest.mark.parametrize(("pipeline", "epilogue"), PAIRS)
+def test_own_parts_run_with_the_stock_ones(device, pipeline, epilogue, request):
+    if pipeline in ("tma", "hopper") and device.type == "cuda":
+        request.getfixturevalue("hopper")
+    (a, b), bias = factors(150, 136, 200, device=device), torch.randn(136, device=device)
+    chosen = policy(pipeline, epilogue)
+    experts = random_experts(3, 136, 72, torch.float16, device)
+    x, logits = random_tokens(20, experts)
+    whole = replace(tw.explain(tw.moe_layer, x, logits, experts, 2).policy, gate_up=chosen, down=chosen)
+    with dirty_memory():
+        out = tw.gemm(a, b, epilogue=torch.add, operands=(bias,), policy=chosen)
+        layer = tw.moe_layer(x, logits, experts, 2, policy=whole)
+    assert_rows_close(out, a.double() @ b.double() + bias)
+    assert_rows_close(layer, oracles.moe(x, experts, *oracles.route(logits, 2)))
+
+
+@pytest.mark.parametrize("pipeline", ["serpentine", "hopper"])
+def test_each_own_part_compiles_into_the_kernel(pipeline):
+    plan = tw.explain(tw.gemm, *factors(256, 256, 256), policy=policy(pipeline, "streaming"), gpu="h100")
+    assert "st.global.cs" in plan.compile()[0].asm["ptx"] and f"{pipeline}: " in str(plan)
+
+
+def test_bad_registrations_are_refused():
+    with pytest.raises(ValueError, match="'hopper', which is taken"):
+        extend.register_pipeline("hopper", gemm_parts.serpentine)
+    with pytest.raises(TypeError, match=r"@triton\.jit function of 3 arguments"):
+        extend.register_epilogue("other", gemm_parts.serpentine)
+    with pytest.raises(ValueError, match="atomic=True needs a stock epilogue"):
+        replace(policy("pointer", "streaming"), split_k=2, atomic=True)
