@@ -1,13 +1,12 @@
 """All that it takes to add an operator, or to replace a part of the GEMM. docs/extending.md explains it."""
 
 from tilework.ops.gemm.parts import (
-    load_a,
-    load_b,
     multiply_add,
     output_addresses,
     register_epilogue,
     register_pipeline,
 )
+from tilework.ops.gemm.pipeline import load_a, load_b
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_shape
 from tilework.runtime.gpu import Gpu

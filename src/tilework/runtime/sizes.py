@@ -1,5 +1,7 @@
 """Integer arithmetic for Policies and Plans."""
 
+MOST_NUMBERED = 2**31 - 2**20  # rows, columns and routes are numbered in 32 bits, with room for a ragged tile
+
 
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)

@@ -114,9 +114,10 @@ def _shape(product: Product, tile_m: int) -> tuple[int, int, int, int]:
             return 64, 256, 4, min(steps + 1, 4)
         return 128 if depth <= _SHALLOW else 64, 256, 4, min(steps + 1, 3)
     if tile_m == 64:
-        return (
-            (128, 256, 4, 4) if depth >= _DEEP else (128, 128, 4, 3 if depth > 256 or product.is_fp8 else 2)
-        )  # fp8 lost with 2
+        if depth >= _DEEP:
+            return 128, 256, 4, 4
+        is_plain_fp8 = product.is_fp8 and not product.scaled_depth  # which was slower with two stages
+        return 128, 128, 4, 2 if depth <= 256 and not is_plain_fp8 else 3
     return (128, 128, 8, 3) if _is_half_empty(product) else (256, 128, 8, 4)
 
 

@@ -12,7 +12,7 @@ from tilework.ops.gemm.epilogue import EPILOGUES
 from tilework.ops.gemm.fusion import fetch, finish, unpair
 from tilework.ops.gemm.hopper.epilogue import STORES
 from tilework.ops.gemm.partitioner import locate, open_window
-from tilework.ops.gemm.pipeline import PIPELINES, _dot, _load_a, _load_b
+from tilework.ops.gemm.pipeline import PIPELINES, scaled_dot
 from tilework.ops.gemm.scales import block_scales
 from tilework.pointwise.emit import compile_source
 from tilework.runtime.checks import check_type
@@ -55,18 +55,6 @@ def _check(name: str, role: str, function: Any, taken: list[str], arguments: int
 
 
 @triton.jit
-def load_a(factors: Factors, window: Window, step: tl.tensor, tiling: Tiling) -> tl.tensor:
-    """One step of a, [tiling.rows, tiling.depth]: gathered if need be, and zero past its edges."""
-    return _load_a(factors, window, step, tiling)
-
-
-@triton.jit
-def load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tiling: Tiling) -> tl.tensor:
-    """One step of the tile's group of b, [tiling.depth, tiling.columns], and zero past its edges."""
-    return _load_b(factors, extent, tile, step, tiling)
-
-
-@triton.jit
 def multiply_add(
     accumulator: tl.tensor,
     a: tl.tensor,
@@ -79,7 +67,7 @@ def multiply_add(
     tiling: Tiling,
 ) -> tl.tensor:
     """`accumulator + a @ b`, with the step's block scales and the precision that the dtype needs."""
-    return _dot(a, b, accumulator, factors, block_scales(factors, extent, tile, window, step, tiling))
+    return scaled_dot(a, b, accumulator, factors, block_scales(factors, extent, tile, window, step, tiling))
 
 
 @triton.jit

@@ -16,10 +16,10 @@ def pointer_pipeline(
     """Takes any strides on any GPU. Triton turns the loads into a ring of asynchronous copies."""
     accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
     for step in range(tile.first_step, tile.end_step):
-        a = _load_a(factors, window, step, tiling)
-        b = _load_b(factors, extent, tile, step, tiling)
+        a = load_a(factors, window, step, tiling)
+        b = load_b(factors, extent, tile, step, tiling)
         scales = block_scales(factors, extent, tile, window, step, tiling)
-        accumulator = _dot(a, b, accumulator, factors, scales)
+        accumulator = scaled_dot(a, b, accumulator, factors, scales)
     return accumulator
 
 
@@ -31,10 +31,10 @@ def swapped_pipeline(
     of a do better as its columns."""
     accumulator = tl.zeros((tiling.columns, tiling.rows), tiling.accumulator)
     for step in range(tile.first_step, tile.end_step):
-        b = _load_b(factors, extent, tile, step, tiling)
-        a = _load_a(factors, window, step, tiling)
+        b = load_b(factors, extent, tile, step, tiling)
+        a = load_a(factors, window, step, tiling)
         scales = block_scales(factors, extent, tile, window, step, tiling)
-        accumulator = _dot(b.T, a.T, accumulator, factors, scales.T)
+        accumulator = scaled_dot(b.T, a.T, accumulator, factors, scales.T)
     return accumulator.T
 
 
@@ -46,10 +46,10 @@ def tma_pipeline(
     first_column = tile.first_column * (2 if extent.pairing == "interleaved" else 1)
     accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
     for step in range(tile.first_step, tile.end_step):
-        a = _load_a(factors, window, step, tiling)
+        a = load_a(factors, window, step, tiling)
         b = b_map.load([tile.group, 0, first_column, step * tiling.depth])
         scales = block_scales(factors, extent, tile, window, step, tiling)
-        accumulator = _dot(a, b.reshape(tiling.columns, tiling.depth).T, accumulator, factors, scales)
+        accumulator = scaled_dot(a, b.reshape(tiling.columns, tiling.depth).T, accumulator, factors, scales)
     return accumulator
 
 
@@ -69,7 +69,8 @@ def merge_pipeline(
 
 
 @triton.jit
-def _load_a(factors: Factors, window: Window, step: tl.tensor, tiling: Tiling) -> tl.tensor:
+def load_a(factors: Factors, window: Window, step: tl.tensor, tiling: Tiling) -> tl.tensor:
+    """One step of a, [tiling.rows, tiling.depth]: gathered if need be, and zero past its edges."""
     depths = tl.arange(0, tiling.depth)[None, :]
     first = step * tiling.depth
     live = window.live_rows
@@ -80,7 +81,8 @@ def _load_a(factors: Factors, window: Window, step: tl.tensor, tiling: Tiling) -
 
 
 @triton.jit
-def _load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tiling: Tiling) -> tl.tensor:
+def load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tiling: Tiling) -> tl.tensor:
+    """One step of the tile's group of b, [tiling.depth, tiling.columns], and zero past its edges."""
     columns, live = b_columns(extent, tile, tiling)
     depths = tl.arange(0, tiling.depth)[:, None]
     first = step * tiling.depth
@@ -95,7 +97,7 @@ def _load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tilin
 
 
 @triton.jit
-def _dot(
+def scaled_dot(
     a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, factors: Factors, scales: tl.tensor
 ) -> tl.tensor:
     if factors.a_blocks.depth + factors.b_blocks.depth > 0:

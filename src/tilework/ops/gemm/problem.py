@@ -9,13 +9,12 @@ from tilework.pointwise import Program, device_function
 from tilework.runtime.buffer import Buffer, dtype_name
 from tilework.runtime.checks import FLOATS, INDICES, check_dtype, check_range, check_shape
 from tilework.runtime.problem import Problem, result
-from tilework.runtime.sizes import ceil_div
+from tilework.runtime.sizes import MOST_NUMBERED, ceil_div
 
 EIGHT_BIT = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 MOST_OPERANDS = 16
 _SHORTEST_BLOCK = 32  # that a scale may cover: the depth of one 8-bit matrix instruction
 _MOST_GROUPS = 4096  # their offsets are scanned in one block
-_LONGEST_SIDE = 2**31 - 2**20  # rows and columns are numbered in 32 bits, with room for a ragged tile
 DEEPEST_INT8 = 2**17 - 1  # so many products of -128 and -128 still fit the int32 accumulator
 
 
@@ -58,8 +57,8 @@ class GemmProblem(Problem):
         groups = () if self.offsets is None else ("groups",)
         check_shape("b", self.b, (*groups, self.a.shape[1], "columns"))
         for name, size in (("rows", self.a.shape[0]), ("columns", self.b.shape[-1])):
-            check_range(f"The number of {name}", size, 0, _LONGEST_SIDE)
-        deepest = DEEPEST_INT8 if self.a.dtype == torch.int8 else _LONGEST_SIDE
+            check_range(f"The number of {name}", size, 0, MOST_NUMBERED)
+        deepest = DEEPEST_INT8 if self.a.dtype == torch.int8 else MOST_NUMBERED
         check_range(f"The depth of a {dtype_name(self.a.dtype)} product", self.a.shape[1], 0, deepest)
         self._check_dtypes()
         if self.offsets is not None:

@@ -15,11 +15,10 @@ from tilework.runtime.checks import (
     check_shape,
 )
 from tilework.runtime.problem import Problem, result
-from tilework.runtime.sizes import ceil_div
+from tilework.runtime.sizes import MOST_NUMBERED, ceil_div
 
 LARGEST_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 240.0}
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # its reciprocal is finite
-_LONGEST_SIDE = 2**31 - 2**20  # spans and columns are numbered in 32 bits, with room for a ragged tile
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,8 @@ class _RoundingProblem(Problem):
         if self.rounding == "zero" and self.dtype != torch.int8:
             raise ValueError("rounding is 'zero', which only int8 has, here as in CK; use 'nearest'.")
         self.check_arguments()
-        check_range("The number of columns", self.x.shape[1], 0, _LONGEST_SIDE)
-        check_range("The number of scales", self.results()[1].numel, 0, _LONGEST_SIDE)
+        check_range("The number of columns", self.x.shape[1], 0, MOST_NUMBERED)
+        check_range("The number of scales", self.results()[1].numel, 0, MOST_NUMBERED)
 
     def check_arguments(self) -> None:
         raise NotImplementedError
