@@ -3,16 +3,21 @@ BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .venv/oldest-triton
 
-.PHONY: run test lint sanitize
+.PHONY: run test test-all lint sanitize
 
 run: $(READY)
 	$(BIN)/tilework run
 
-# Triton picks its interpreter when it is imported, so that level is a run of its own.
-test: $(READY) $(OLDEST)
-	$(BIN)/pytest -q -n auto --maxprocesses 8
-	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 8
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 -m "not gpu" -k "compiles or test_compiled or policies_fit"
+# Triton picks its interpreter when it is imported, so that level is a run of its own. It is slow, so `test`
+# takes a sample of each test's cases there, and compiles with the oldest Triton for Hopper alone.
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+test: SAMPLE := --cases 6
+test: COMPILED := h100 and (test_compiled or policies_fit)
+test-all: COMPILED := compiles or test_compiled or policies_fit
+test test-all: $(READY) $(OLDEST)
+	$(PYTEST)
+	TRITON_INTERPRET=1 $(PYTEST) $(SAMPLE)
+	PYTHONPATH=$(OLDEST) $(PYTEST) -m "not gpu" -k "$(COMPILED)"
 
 # On a GPU. Without PyTorch's allocator, each tensor is an allocation whose edges the tool can see.
 # racecheck only reports: docs/architecture.md says what it is known to find.

@@ -5,7 +5,9 @@ tests run, and their CPU tensors go through the kernels' own source.
 """
 
 import os
+from collections import defaultdict
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
@@ -59,7 +61,19 @@ def share_gpu_memory():
         torch.cuda.empty_cache()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="Run at most so many cases of each test, the same every time.")
+
+
+def sample_of(items, most):
+    by_test = defaultdict(list)
+    for item in items:
+        by_test[item.nodeid.partition("[")[0]].append(item)
+    chosen = {item for cases in by_test.values() for item in Random(0).sample(cases, min(most, len(cases)))}
+    return [item for item in items if item in chosen]
+
+
+def pytest_collection_modifyitems(config, items):
     if INTERPRETED:
         items[:] = [
             item
@@ -70,6 +84,8 @@ def pytest_collection_modifyitems(items):
         items[:] = [
             item for item in items if item.get_closest_marker("gpu") or not item.get_closest_marker("no_twin")
         ]
+    if most := config.getoption("--cases"):
+        items[:] = sample_of(items, most)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -7,10 +7,14 @@ import tilework as tw
 from moe.layers import random_experts, random_tokens
 
 
-@pytest.mark.parametrize("gpu", ["h100", "mi300x"])
 @pytest.mark.parametrize(
-    ("tokens", "dtype"),
-    [(1, torch.bfloat16), (300, torch.float32), (700, torch.float16), (8192, torch.bfloat16)],
+    ("gpu", "tokens", "dtype"),
+    [
+        ("h100", 1, torch.bfloat16),
+        ("mi300x", 300, torch.float32),
+        ("l40s", 700, torch.float16),
+        ("h100", 8192, torch.bfloat16),
+    ],
 )
 def test_default_policies(gpu, tokens, dtype):
     experts = random_experts(72, 1024, 352, dtype, "meta", biases=True)

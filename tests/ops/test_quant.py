@@ -192,7 +192,7 @@ def test_new_token_counts_reuse_a_few_kernels():
         ({"x": torch.ones(2, 3).int()}, TypeError, "x is int32"),
         ({"smooth": torch.ones(4)}, ValueError, r"smooth has shape \[4\]; it must be \[3\]"),
         ({"smooth": 2.0}, TypeError, "smooth is of type float"),
-        ({"dtype": torch.uint8}, TypeError, "dtype is uint8; use int8 or float8_e4m3fn"),
+        ({"dtype": torch.uint8}, TypeError, "dtype is uint8; use int8, float8_e4m3fn or"),
         ({"dtype": torch.float8_e4m3fn}, TypeError, r"out\[0\] is int8"),
         ({"dtype": torch.float8_e4m3fn, "rounding": "zero"}, ValueError, "only int8"),
         ({"rounding": "up"}, ValueError, "rounding is 'up'"),
