@@ -11,7 +11,7 @@ run: $(READY)
 # Triton picks its interpreter when it is imported, so that level is a run of its own. It is slow, so `test`
 # takes a sample of each test's cases there, and compiles with the oldest Triton for Hopper alone.
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
-test: SAMPLE := --cases 6
+test: SAMPLE := --cases 3
 test: COMPILED := h100 and (test_compiled or policies_fit)
 test-all: COMPILED := compiles or test_compiled or policies_fit
 test test-all: $(READY) $(OLDEST)

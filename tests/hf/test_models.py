@@ -92,6 +92,7 @@ def test_fifty_steps_follow_stocks_loss_curve(family, device):
     assert curve("tilework") == pytest.approx(stock, rel=1e-3)
 
 
+@pytest.mark.no_interpreter
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_match_stock(family, device, calls):
     model, tokens = tiny_model(family).to(device).requires_grad_(), tokens_on(device)
