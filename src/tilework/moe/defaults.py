@@ -41,9 +41,8 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
 
     steps = gate_up_step(problem, sorting is not None), down_step(problem, sorting is not None, scatter=False)
     if any(step.product.scaled_depth for step in steps):
-        tile_m = min(
-            tile_m, 64
-        )  # both share a table of tiles, and a product with block scales goes no taller
+        # Both share a table of tiles, and a product with block scales goes no taller.
+        tile_m = min(tile_m, 64)
     gate_up, down = (gemm_policy(step, tile_m) for step in steps)
     scatter = down.pipeline != "hopper"  # which stores by the copy engine, and that cannot scatter
     shared = [gemm_policy(step, None) for pair in shared_steps(problem)[:1] for step in pair]

@@ -55,7 +55,7 @@ class MoePolicy(Policy):
 
 
 def can_skip_sort(problem: LayerProblem) -> bool:
-    """One token's routes share no expert, so each can be a tile, if its id is the expert's place as it is."""
+    """A sort would group next to nothing for one token, so each route is a tile, if ids need no mapping."""
     sort = problem.sort
     is_direct = sort.enabled is None and sort.renumber is None and sort.ids.strides[1] == 1
     return problem.tokens == 1 and is_direct and not problem.routed.first.smooths_by_expert

@@ -16,8 +16,11 @@ class Backward(NamedTuple):
     arguments: Any  # as attributes, named as in the Problem
     kept: list[torch.Tensor]  # the results that exist only for this, or that have no gradient
     grads: list[Any]  # of the other results; None for one that was not used
-    wanted: set[str]  # the arguments that need a gradient
-    wanted_places: dict[str, set[int]]  # and in an argument that is a list, which of its tensors do
+    wanted_places: dict[str, set[int]]  # by each argument that needs a gradient; in a list, which tensors do
+
+    @property
+    def wanted(self) -> set[str]:
+        return set(self.wanted_places)
 
 
 class Rule(NamedTuple):
@@ -117,7 +120,7 @@ class Gradients:
         )
         kept, grads = list(saved[len(ctx.slots) :]), list(grads[: rule.results])
         with torch._C._DisableAutocast():
-            return rule.gradients(Backward(self.operator, arguments, kept, grads, set(places), dict(places)))
+            return rule.gradients(Backward(self.operator, arguments, kept, grads, dict(places)))
 
     def _backward_by_field(self, ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
         # torch.library wants a list for each list of tensors, and None for all else.

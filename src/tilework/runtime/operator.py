@@ -11,7 +11,7 @@ from tilework.runtime.buffer import VECTOR_BYTES, Buffer
 from tilework.runtime.checks import check_dtype, check_separate_elements, check_shape, check_type
 from tilework.runtime.dispatch import PLAIN_TYPES, are_plain, is_observed
 from tilework.runtime.gpu import Gpu, gpu_of
-from tilework.runtime.gradients import Gradients, Rule, refuse_tangents
+from tilework.runtime.gradients import Gradients, Rule, refuse_tangents, wants_gradients
 from tilework.runtime.launch import Launch, buffers_in
 from tilework.runtime.overlap import coincide, overlap
 from tilework.runtime.plan import Plan
@@ -84,7 +84,7 @@ class Operator:
             tensors: dict[str, torch.Tensor] = {}
             described = self._describe(out, arguments, tensors, _plain_layout)
             if are_plain(tensors.values()):
-                if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())):
+                if not wants_gradients(*tensors.values()):
                     return self._run_described(out, text, arguments, described, tensors)
                 if not out:
                     run = functools.partial(self._run_described, (), text, arguments, described, tensors)
@@ -92,7 +92,7 @@ class Operator:
         refuse_tangents(self.name, _tensors_in((out, *arguments)))
         if not out:
             return self._functional(text, *arguments)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_in((out, *arguments))):
+        if wants_gradients(*_tensors_in((out, *arguments))):
             raise ValueError(
                 f"out= cannot record gradients, and an argument of {self.name} requires them; "
                 "leave out= away, or use torch.no_grad()."

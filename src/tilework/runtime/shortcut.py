@@ -13,6 +13,7 @@ from tilework.runtime.buffer import VECTOR_BYTES
 from tilework.runtime.dispatch import are_plain, is_observed
 from tilework.runtime.explain import stage
 from tilework.runtime.gpu import INTERPRETED, gpu_of
+from tilework.runtime.gradients import wants_gradients
 from tilework.runtime.plan import Plan
 
 _MOST_KNOWN = 4096
@@ -39,7 +40,7 @@ class Shortcuts:
         """What `function()` gives. All else that it depends on must be in `settings`."""
         if is_observed() or torch._C._is_any_autocast_enabled() or not are_plain(tensors):
             return function()
-        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        if wants_gradients(*tensors):
             return function()
         addresses, layouts = [], [settings]
         for each in tensors:
