@@ -42,6 +42,29 @@ def test_kinds_of_experts(device, dtype, scales, keywords, activation):
     check(eight_bit(3, 200, 100, torch.int8, device, scales, "expert", **keywords), 20, 2, dtype, activation)
 
 
+@pytest.mark.parametrize("smooth", [None, "shared", "expert"])
+@pytest.mark.parametrize(
+    ("keywords", "activation"),
+    [({}, oracles.swiglu), ({"interleaved": True}, oracles.swiglu), ({"gated": False}, F.silu)],
+)
+def test_one_token_at_a_time(device, dtype, smooth, keywords, activation):
+    """On a CPU this has a path of its own."""
+    experts = eight_bit(5, 72, 40, torch.int8, device, "column", smooth, biases=bool(keywords), **keywords)
+    experts.down_scale = torch.nn.Parameter(experts.down_scale.to(dtype))
+    x, logits = random_tokens(7, experts, dtype)
+    with torch.no_grad():
+        out = torch.cat([tw.moe_layer(x[at, None], logits[at, None], experts, 3) for at in range(7)])
+        expected = oracles.moe(x, experts, *oracles.route(logits, 3), activation)
+    assert out.dtype == dtype
+    assert_close_in_eight_bits(out, expected, torch.int8)
+
+
+@pytest.mark.parametrize(("hidden", "intermediate"), [(1, 8), (8, 1), (2, 2), (200, 1), (2, 200)])
+@pytest.mark.parametrize("scales", ["channel", "block"])
+def test_one_token_through_tiny_experts(device, hidden, intermediate, scales):
+    check(eight_bit(3, hidden, intermediate, torch.int8, device, scales), 1, dtype=torch.float32)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes_and_strides(device, code_dtype, seed):
     pick = random.Random(seed)
@@ -97,6 +120,8 @@ def test_a_token_of_nan_or_zeros_harms_no_other(device, code_dtype, scales):
     x[1, 7], x[2, 0], x[3] = torch.nan, torch.inf, 0
     out = tw.moe_layer(x, logits, experts, 2)
     assert torch.equal(out[::4], clean[::4]) and out[1:3].isnan().all() and not out[3].any()
+    alone = torch.cat([tw.moe_layer(x[at, None], logits[at, None], experts, 2) for at in (1, 2, 3)])
+    assert alone[:2].isnan().all() and not alone[2].any()
     assert tw.moe_layer(x[:0], logits[:0], experts, 2).shape == (0, 160)
 
 

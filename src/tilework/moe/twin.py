@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tilework.moe import one_token
 from tilework.moe.problem import SHARED_FIELDS
 from tilework.moe.weights import ExpertWeights, Projection, each_expert
 from tilework.ops.gemm.twin import multiply, multiply_scaled, unpair
@@ -74,6 +75,8 @@ def _sum_routes(
     # Decoding is one token at a time. It has nothing to sort, and PyTorch's cost for each call is felt.
     chosen = ids.tolist()[0] if x.shape[0] == 1 else []
     if chosen and min(chosen) >= 0 and max(chosen) < experts.down.shape[0]:
+        if kept is None and one_token.suits(experts):
+            return one_token.sum_routes(x, experts, weights, chosen)
         outputs, parts = _run_experts(x.expand(len(chosen), -1), experts, chosen, [1] * len(chosen))
         if kept is not None:
             kept.copy_(torch.cat(parts, 1))
@@ -118,12 +121,6 @@ def _run_experts(
         return table if table.ndim == 1 else table.index_select(0, expert_of_row)
 
     def multiply_runs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        if a.dtype == torch.int8 and len(chosen) == a.shape[0] and b.is_contiguous() and min(b.shape) > 1:
-            # One row to an expert. With the weight on the left, oneDNN reads it up to a third faster.
-            runs = zip(chosen, a.contiguous().view(*a.shape, 1).unbind(), strict=True)
-            return torch.cat([torch._int_mm(b[expert], column) for expert, column in runs]).view(
-                len(chosen), -1
-            )
         runs, columns = zip(chosen, a.split_with_sizes(lengths), strict=True), b.mT
         return torch.cat([multiply(run, columns[expert]) for expert, run in runs])
 
@@ -133,7 +130,7 @@ def _run_experts(
             projected = multiply_runs(inputs, weight).float()
         else:
             codes, scales = quantize(inputs.float(), weight.dtype, projection.group_size)
-            if scale.numel() == weight.shape[0] * weight.shape[1] and projection.group_size is None:
+            if projection.scales_by_output:
                 projected = (multiply_runs(codes, weight) * scales).mul_(by_row(scale.flatten(1)))
             else:
                 runs = zip(chosen, codes.split(lengths), scales.split(lengths), strict=True)

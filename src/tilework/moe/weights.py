@@ -28,6 +28,12 @@ class Projection(NamedTuple):
         return BLOCK if self.scale is not None and self.scale.ndim == 3 and self.scale.shape[2] > 1 else None
 
     @property
+    def scales_by_output(self) -> bool:
+        """Whether each output has one scale of its own."""
+        scale = self.scale
+        return scale is not None and self.group_size is None and scale.shape[1] == self.weight.shape[1]
+
+    @property
     def smooths_by_expert(self) -> bool:
         return self.smooth is not None and self.smooth.ndim == 2
 

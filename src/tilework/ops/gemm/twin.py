@@ -1,11 +1,15 @@
 """The product in PyTorch."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
+import numpy
 import torch
 
 from tilework.ops.gemm.problem import block_length
 from tilework.pointwise import Program
+
+_Matrix = TypeVar("_Matrix", torch.Tensor, numpy.ndarray)
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -48,9 +52,10 @@ def _spread(scale: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     return scale.index_select(axis, torch.arange(size) // block_length(size, scale.shape[axis]))
 
 
-def unpair(accumulator: torch.Tensor, pairing: str) -> tuple[torch.Tensor, ...]:
+def unpair(accumulator: _Matrix, pairing: str) -> tuple[_Matrix, ...]:
     if pairing == "halves":
-        return accumulator.tensor_split(2, -1)
+        half = accumulator.shape[1] // 2
+        return accumulator[:, :half], accumulator[:, half:]
     return (accumulator[:, ::2], accumulator[:, 1::2]) if pairing == "interleaved" else (accumulator,)
 
 

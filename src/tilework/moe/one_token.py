@@ -1,0 +1,75 @@
+"""One token through int8 experts on a CPU, which is what decoding does.
+
+Each expert's weights flush the processor's caches, so whatever runs between the matmuls runs cold. There a
+small PyTorch call costs about 25 us, and the general twin spends longer in those than in its matmuls. NumPy's
+cost a third as much. The arithmetic is the same, step for step.
+"""
+
+from typing import cast
+
+import numpy
+import torch
+
+from tilework.moe.weights import ExpertWeights, Projection
+from tilework.ops.gemm.twin import unpair
+from tilework.ops.quant.problem import LARGEST_CODES, SMALLEST_SCALE
+from tilework.pointwise import Program
+
+
+def suits(experts: ExpertWeights) -> bool:
+    """`_int_mm` misreads a matrix of a single row or column, so those take the general twin."""
+    return experts.down.dtype == torch.int8 and all(
+        each.scales_by_output and each.weight.is_contiguous() and min(each.weight.shape[1:]) > 1
+        for each in (experts.first, experts.second)
+    )
+
+
+def sum_routes(
+    x: torch.Tensor, experts: ExpertWeights, weights: torch.Tensor, chosen: list[int]
+) -> torch.Tensor:
+    """For `x` [1, hidden] and `weights` [1, k], in float32. Every chosen expert exists."""
+    ids = numpy.array(chosen)
+    with numpy.errstate(all="ignore"):  # as in PyTorch
+        inputs = _array(x)
+        if experts.gate_up_smooth is not None:
+            inputs = inputs * _by_route(experts.gate_up_smooth, ids)
+        projected = _project(inputs, experts.first, chosen, ids)
+        parts = [torch.from_numpy(part) for part in unpair(projected, experts.pairing)]
+        activations = Program.parse(experts.activation)(*parts)
+        if experts.down_smooth is not None:
+            activations = torch.from_numpy(_array(activations) * _by_route(experts.down_smooth, ids))
+        outputs = _project(_array(activations.to(x.dtype)), experts.second, chosen, ids)
+        return torch.from_numpy((outputs * _array(weights).T).sum(0, keepdims=True))
+
+
+def _project(
+    inputs: numpy.ndarray, projection: Projection, chosen: list[int], ids: numpy.ndarray
+) -> numpy.ndarray:
+    """`inputs` has a row for each route, or one for all."""
+    weight, bias = projection.weight, projection.bias
+    codes, scales = _quantize(inputs)
+    columns = [torch.from_numpy(column) for column in codes.reshape(*codes.shape, 1)]
+    # With the weight on the left, oneDNN reads it up to a third faster.
+    sums = [
+        torch._int_mm(weight[expert], columns[route % len(columns)]).numpy()
+        for route, expert in enumerate(chosen)
+    ]
+    projected = numpy.concatenate(sums, dtype=numpy.float32).reshape(len(chosen), -1) * scales
+    projected *= _by_route(cast(torch.Tensor, projection.scale), ids).reshape(projected.shape)
+    return projected if bias is None else projected + _by_route(bias, ids)
+
+
+def _quantize(values: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:
+    """A row that is not finite gets a scale that is not, which makes its products NaN whatever its codes."""
+    peaks = numpy.abs(values).max(1, keepdims=True)
+    scales = numpy.maximum(peaks / LARGEST_CODES[torch.int8], SMALLEST_SCALE)
+    return numpy.rint(values / scales).astype(numpy.int8, order="C"), scales + (peaks - peaks)
+
+
+def _by_route(table: torch.Tensor, ids: numpy.ndarray) -> numpy.ndarray:
+    return _array(table) if table.ndim == 1 else _array(table)[ids]
+
+
+def _array(tensor: torch.Tensor) -> numpy.ndarray:
+    tensor = tensor if tensor.dtype == torch.float32 else tensor.float()
+    return (tensor.detach() if tensor.requires_grad else tensor).numpy()
