@@ -19,7 +19,7 @@ from tilework import extend
 EXAMPLES = File(__file__).parents[1] / "examples"
 sys.path.append(str(EXAMPLES))
 import gemm_parts  # noqa: E402
-from rms_quant import RmsQuantPolicy, rms_quant  # noqa: E402
+from rms_quant import RmsQuantPolicy, kernel, rms_quant  # noqa: E402
 
 
 @pytest.mark.parametrize("name", ["rms_quant.py", "gemm_parts.py"])
@@ -53,6 +53,11 @@ def test_what_the_new_operator_gets_from_the_library(device):
     torch.compiler.reset()
     compiled = torch.compile(rms_quant, fullgraph=True, dynamic=True, backend="aot_eager")
     assert all(map(torch.equal, compiled(x, gain), rms_quant(x, gain)))
+
+
+def test_a_kernel_that_would_not_wait_may_not_overlap():
+    with pytest.raises(ValueError, match="the kernel of norm would not wait"):
+        extend.Launch("norm", kernel, 1, {}, overlap=True)
 
 
 def policy(pipeline, epilogue):

@@ -4,9 +4,9 @@ from tilework.runtime.without_triton import importing_kernels
 
 with importing_kernels():
     from tilework import extend as extend
+    from tilework.moe.api import fused_moe, moe_layer
     from tilework.moe.calibration import Calibration
     from tilework.moe.experts import Experts
-    from tilework.moe.layer import fused_moe, moe_layer
     from tilework.moe.parallel import ExpertParallel
     from tilework.moe.policy import MoePolicy
     from tilework.ops.gemm.api import gemm, grouped_gemm

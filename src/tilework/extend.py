@@ -14,6 +14,7 @@ from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.operator import Operator
 from tilework.runtime.policy import Policy
 from tilework.runtime.problem import Problem, result
+from tilework.tile.order import await_previous_kernel
 from tilework.tile.window import Matrix, addresses, matrix
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Problem",
     "Varying",
     "addresses",
+    "await_previous_kernel",
     "check_dtype",
     "check_range",
     "check_shape",

@@ -11,7 +11,7 @@ import torch
 import tilework as tw
 from moe.layers import random_experts, random_tokens
 from tilework.moe import tuning
-from tilework.moe.layer import _FUSED_MOE, _MOE_LAYER
+from tilework.moe.api import _FUSED_MOE, _MOE_LAYER
 from tilework.runtime.explain import problem_of
 from tilework.runtime.gpu import named_gpu
 

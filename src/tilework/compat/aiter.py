@@ -8,12 +8,26 @@ import torch
 from tilework.compat._options import require
 from tilework.ops.quant.api import moe_smoothquant, smoothquant
 from tilework.ops.quant.problem import LARGEST_CODES
-from tilework.ops.routing.api import route_and_number, routing_arguments
+from tilework.ops.routing.api import route_and_number, routing_fields
 from tilework.ops.sorting import api as sorting
 from tilework.ops.sorting.policy import SortingPolicy
-from tilework.runtime.checks import check_choice, check_dtype, check_range, check_shape, check_type
+from tilework.runtime.checks import (
+    check_choice,
+    check_dtype,
+    check_integer,
+    check_shape,
+    check_type,
+)
+from tilework.runtime.errors import KnownAs
 
 _DISPATCH = {0: None, 1: SortingPolicy("recount", 128, 4), 2: SortingPolicy("read_scan", 128, 4)}
+_SORTING_NAMES = {"ids": "topk_ids", "weights": "topk_weights", "num_tokens": "num_local_tokens"}
+_TOPK_OUTPUTS = ("topk_weights", "topk_indices", "token_expert_indices")
+_TOPK_NAMES = {"logits": "gating_output", "renormalize": "need_renorm"} | {
+    f"out[{place}]": name for place, name in enumerate(_TOPK_OUTPUTS)
+}
+_QUANT_NAMES = {"x": "input", "smooth": "x_scale", "ids": "topk_ids", "out[0]": "out", "out[1]": "y_scale"}
+_PER_TOKEN_NAMES = {"smooth": "x_scale"}
 
 
 def moe_sorting(
@@ -42,19 +56,19 @@ def moe_sorting(
     check_choice("dispatch_policy", dispatch_policy, tuple(_DISPATCH))
     check_type("topk_ids", topk_ids, torch.Tensor)
     check_shape("topk_ids", topk_ids, ("tokens", "k"))
-    check_type("model_dim", model_dim, int)
-    check_range("model_dim", model_dim, 0, 2**31 - 1)
+    check_integer("model_dim", model_dim, 0, 2**31 - 1)
     moe_buf = torch.empty((topk_ids.shape[0], model_dim), dtype=moebuf_dtype, device=topk_ids.device)
-    routes = sorting.moe_sorting(
-        topk_ids,
-        topk_weights,
-        num_experts,
-        block_size,
-        expert_mask=expert_mask,
-        num_tokens=num_local_tokens,
-        zero=moe_buf,
-        policy=_DISPATCH[dispatch_policy],
-    )
+    with KnownAs(_SORTING_NAMES):
+        routes = sorting.moe_sorting(
+            topk_ids,
+            topk_weights,
+            num_experts,
+            block_size,
+            expert_mask=expert_mask,
+            num_tokens=num_local_tokens,
+            zero=moe_buf,
+            policy=_DISPATCH[dispatch_policy],
+        )
     return *routes, moe_buf
 
 
@@ -70,16 +84,13 @@ def topk_softmax(
     """Fill the first three arguments, which are [tokens, k]."""
     require("num_shared_experts", num_shared_experts, 0)
     require("shared_expert_scoring_func", shared_expert_scoring_func, "")
-    out = {
-        "topk_weights": topk_weights,
-        "topk_indices": topk_indices,
-        "token_expert_indices": token_expert_indices,
-    }
-    for name, tensor in out.items():
+    out = [topk_weights, topk_indices, token_expert_indices]
+    for name, tensor in zip(_TOPK_OUTPUTS, out, strict=True):
         check_type(name, tensor, torch.Tensor)
         check_shape(name, tensor, ("tokens", "k"))
-    arguments = routing_arguments(gating_output, topk_indices.shape[1], "softmax", need_renorm)
-    route_and_number(*arguments, topk_indices.dtype, out=list(out.values()))
+    with KnownAs(_TOPK_NAMES):
+        arguments = routing_fields(gating_output, topk_indices.shape[1], "softmax", need_renorm)
+        route_and_number(*arguments, topk_indices.dtype, out=out)
 
 
 def smoothquant_fwd(
@@ -88,7 +99,9 @@ def smoothquant_fwd(
     """Fill `out` with the codes of `input * x_scale`, and `y_scale` with a scale for each row."""
     _check_tensors(out=out, input=input, x_scale=x_scale, y_scale=y_scale)
     outputs = out, _viewed("y_scale", y_scale, input.shape[:-1])
-    smoothquant(input, _viewed("x_scale", x_scale, input.shape[-1:]), **_rule("out", out.dtype), out=outputs)
+    smooth = _viewed("x_scale", x_scale, input.shape[-1:])
+    with KnownAs(_QUANT_NAMES):
+        smoothquant(input, smooth, **_rule("out", out.dtype), out=outputs)
 
 
 def moe_smoothquant_fwd(
@@ -105,7 +118,8 @@ def moe_smoothquant_fwd(
     shape = (topk_ids.shape[1], *input.shape)
     outputs = _viewed("out", out, shape), _viewed("y_scale", y_scale, shape[:2])
     smooth = x_scale.squeeze(1) if x_scale.ndim == 3 else x_scale
-    moe_smoothquant(input, smooth, topk_ids, **_rule("out", out.dtype), out=outputs)
+    with KnownAs(_QUANT_NAMES):
+        moe_smoothquant(input, smooth, topk_ids, **_rule("out", out.dtype), out=outputs)
 
 
 def pertoken_quant(
@@ -124,7 +138,8 @@ def pertoken_quant(
     if dtypeMax is not None:
         require("dtypeMax", dtypeMax, LARGEST_CODES[quant_dtype])
     smooth = None if x_scale is None else _viewed("x_scale", x_scale, x.shape[-1:])
-    codes, scales = smoothquant(x, smooth, **rule)
+    with KnownAs(_PER_TOKEN_NAMES):
+        codes, scales = smoothquant(x, smooth, **rule)
     return codes, scales.unsqueeze(-1).to(scale_dtype)
 
 

@@ -7,16 +7,27 @@ import torch
 import torch.nn.functional as F
 
 from tilework.compat._options import require
+from tilework.moe.api import run_experts
 from tilework.moe.experts import swiglu
-from tilework.moe.layer import run_experts
 from tilework.moe.weights import BLOCK, ExpertWeights
 from tilework.ops.quant.api import smoothquant
 from tilework.ops.quant.problem import LARGEST_CODES
-from tilework.ops.routing.api import route_and_number, routing_arguments
+from tilework.ops.routing.api import route_and_number, routing_fields
 from tilework.ops.sorting.api import sort_flat
 from tilework.pointwise import trace
 from tilework.runtime.checks import check_choice, check_dtype, check_shape, check_type
+from tilework.runtime.errors import KnownAs
 from tilework.runtime.rows import as_rows, as_vector
+
+_ROUTES = {"ids": "topk_ids", "weights": "topk_weights"}
+_PROJECTIONS = {"gate_up": "w1", "down": "w2"}
+_EXTRAS = {
+    f"{ours}_{role}": f"quant_config.{theirs}_{role}"
+    for ours, theirs in _PROJECTIONS.items()
+    for role in ("bias", "scale")
+}
+_NAMES = {"logits": "gating_output", "k": "topk", "x": "hidden_states"} | _ROUTES | _PROJECTIONS | _EXTRAS
+_QUANT_NAMES = {"x": "input"}
 
 
 def fused_topk(
@@ -31,9 +42,10 @@ def fused_topk(
     check_choice("scoring_func", scoring_func, ("softmax", "sigmoid"))
     check_type("hidden_states", hidden_states, torch.Tensor)
     check_type("indices_type", indices_type, torch.dtype, optional=True)
-    arguments = routing_arguments(gating_output, topk, scoring_func, renormalize)
-    check_shape("gating_output", gating_output, (*hidden_states.shape[:1], "experts"))
-    return tuple(route_and_number(*arguments, torch.int32 if indices_type is None else indices_type))
+    with KnownAs(_NAMES):
+        arguments = routing_fields(gating_output, topk, scoring_func, renormalize)
+        check_shape("gating_output", gating_output, (*hidden_states.shape[:1], "experts"))
+        return tuple(route_and_number(*arguments, torch.int32 if indices_type is None else indices_type))
 
 
 def moe_align_block_size(
@@ -52,7 +64,8 @@ def moe_align_block_size(
     check_type("pad_sorted_ids", pad_sorted_ids, bool)
     check_type("ignore_invalid_experts", ignore_invalid_experts, bool)
     ids, numbers = as_rows("topk_ids", _signed(topk_ids)), as_vector("expert_map", expert_map)
-    return tuple(sort_flat(ids, block_size, num_experts, numbers, pad_sorted_ids, ignore_invalid_experts))
+    with KnownAs(_NAMES):
+        return tuple(sort_flat(ids, block_size, num_experts, numbers, pad_sorted_ids, ignore_invalid_experts))
 
 
 def fused_experts(
@@ -81,7 +94,8 @@ def fused_experts(
     gated = not name.endswith("_no_mul")
     traced = trace(_ACTIVATIONS[name], (torch.float32,) * (2 if gated else 1))
     experts = ExpertWeights(w1, w2, traced, gated, name == "swigluoai", *extras)
-    return run_experts(hidden_states, experts, topk_weights, _signed(topk_ids), expert_map=expert_map)
+    with KnownAs(_NAMES):
+        return run_experts(hidden_states, experts, topk_weights, _signed(topk_ids), expert_map=expert_map)
 
 
 def scaled_int8_quant(
@@ -94,7 +108,8 @@ def scaled_int8_quant(
     require("scale", scale, None)
     require("azp", azp, None)
     require("symmetric", symmetric, True)
-    codes, scales = smoothquant(input)
+    with KnownAs(_QUANT_NAMES):
+        codes, scales = smoothquant(input)
     return codes, scales.view(-1, 1), None
 
 

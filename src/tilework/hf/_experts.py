@@ -2,8 +2,8 @@
 
 import torch
 
+from tilework.moe.api import fused_moe
 from tilework.moe.experts import Experts
-from tilework.moe.layer import fused_moe
 from tilework.moe.weights import ExpertWeights
 from tilework.pointwise import Program
 

@@ -9,7 +9,7 @@ import torch
 from transformers.activations import ACT2FN
 from transformers.integrations import moe
 
-from tilework.moe.layer import run_experts
+from tilework.moe.api import run_experts
 from tilework.moe.weights import ExpertWeights
 from tilework.pointwise import trace
 from tilework.runtime.gradients import autocast_dtype, wants_gradients

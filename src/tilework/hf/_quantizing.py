@@ -21,7 +21,7 @@ from tilework.hf._quality import Quality, compare, final_states
 from tilework.hf._stored import appearing_whole, refuse_replacing, write
 from tilework.moe.calibration import Calibration
 from tilework.moe.quantize import check_settings, quantized
-from tilework.runtime.checks import check_range, check_type
+from tilework.runtime.checks import check_integer, check_type
 
 DEFAULT_ALPHA = 0.7  # on Granite, 0.5 lost over half as much again
 FEWEST_TOKENS = 32
@@ -61,8 +61,7 @@ def quantize(
     """
     check_settings(scheme, alpha)
     check_type("text", text, str)
-    check_type("max_tokens", max_tokens, int)
-    check_range("max_tokens", max_tokens, FEWEST_TOKENS, 2**31 - 1)
+    check_integer("max_tokens", max_tokens, FEWEST_TOKENS, 2**31 - 1)
     if not text.strip():
         raise ValueError("The calibration text is empty.")
     source = Source(os.fspath(name))

@@ -11,7 +11,7 @@ from tilework.ops.gemm.twin import unpair
 from tilework.ops.reduce.api import multi_reduce
 from tilework.ops.reduce.reduction import Reduction
 from tilework.pointwise import Program
-from tilework.runtime.checks import INDICES, check_dtype, check_range, check_shape, check_type
+from tilework.runtime.checks import INDICES, check_dtype, check_integer, check_shape, check_type
 from tilework.runtime.rows import as_rows
 
 _TOKENS_AT_ONCE = 8192
@@ -27,8 +27,7 @@ class Calibration:
 
     def __init__(self, experts: Experts, *, min_tokens: int = 16) -> None:
         check_type("experts", experts, Experts)
-        check_type("min_tokens", min_tokens, int)
-        check_range("min_tokens", min_tokens, 1, 2**63 - 1)
+        check_integer("min_tokens", min_tokens, 1, 2**63 - 1)
         if experts.traced().is_quantized:
             raise ValueError("experts are 8-bit already; calibrate the original ones.")
         self.experts, self.min_tokens = experts, min_tokens

@@ -6,12 +6,14 @@ from tilework.moe.policy import MoePolicy, can_skip_sort
 from tilework.moe.problem import LayerProblem, LogitsProblem
 from tilework.moe.products import Step, down_step, gate_up_step, shared_steps
 from tilework.moe.tuning import with_tuning
-from tilework.ops.gemm.defaults import choose_gemm_policy, tile_height
+from tilework.ops.gemm.defaults import TALLEST_WITH_BLOCK_SCALES, choose_gemm_policy, tile_height
 from tilework.ops.gemm.policy import GemmPolicy
-from tilework.ops.quant.policy import choose_quant_policy
-from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
+from tilework.ops.quant.defaults import choose_quant_policy
+from tilework.ops.routing.defaults import choose_routing_policy
+from tilework.ops.routing.policy import RoutingPolicy
 from tilework.ops.routing.problem import RoutingProblem
-from tilework.ops.sorting.policy import SortingPolicy, choose_sorting_policy, policy_for_counted_chunks
+from tilework.ops.sorting.defaults import choose_sorting_policy, policy_for_counted_chunks
+from tilework.ops.sorting.policy import SortingPolicy
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.sizes import ceil_div, clamp, power_of_two
 
@@ -40,9 +42,8 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
         return choose_gemm_policy(step.product, gpu, height)
 
     steps = gate_up_step(problem, sorting is not None), down_step(problem, sorting is not None, scatter=False)
-    if any(step.product.scaled_depth for step in steps):
-        # Both share a table of tiles, and a product with block scales goes no taller.
-        tile_m = min(tile_m, 64)
+    if any(step.product.scaled_depth for step in steps):  # both share a table of tiles
+        tile_m = min(tile_m, TALLEST_WITH_BLOCK_SCALES)
     gate_up, down = (gemm_policy(step, tile_m) for step in steps)
     scatter = down.pipeline != "hopper"  # which stores by the copy engine, and that cannot scatter
     shared = [gemm_policy(step, None) for pair in shared_steps(problem)[:1] for step in pair]

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from tilework.moe.agreement import Mode
+from tilework.moe.api import run_and_keep
 from tilework.moe.backward.rules import TRAINED, expert_gradients
-from tilework.moe.layer import run_and_keep
 from tilework.moe.weights import ExpertWeights
 from tilework.ops.sorting.twin import local_numbers, renumbered
 from tilework.runtime.gradients import refuse_second_derivatives

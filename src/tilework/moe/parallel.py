@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 
 from tilework.moe.agreement import Mode, agree
+from tilework.moe.api import fused_moe
 from tilework.moe.backward.rules import TRAINED
 from tilework.moe.exchange import Exchange, ExchangedLayer
 from tilework.moe.experts import Experts
-from tilework.moe.layer import fused_moe
 from tilework.moe.weights import ExpertWeights
-from tilework.ops.routing.problem import MOST_EXPERTS
 from tilework.ops.sorting.twin import renumbered
 from tilework.runtime.checks import INDICES, check_dtype, check_range, check_shape, check_type
 from tilework.runtime.explain import rehearse
 from tilework.runtime.gradients import autocast_dtype, wants_gradients
+from tilework.runtime.limits import MOST_EXPERTS
 from tilework.runtime.rows import as_rows
 
 

@@ -17,8 +17,9 @@ from tilework.moe.products import (
 from tilework.ops.gemm.defaults import choose_gemm_policy
 from tilework.ops.gemm.plan import product_launches
 from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.quant.defaults import choose_quant_policy
 from tilework.ops.quant.plan import quant_launches
-from tilework.ops.quant.policy import QuantPolicy, choose_quant_policy
+from tilework.ops.quant.policy import QuantPolicy
 from tilework.ops.routing.plan import routing_arguments, routing_launches, routing_notes
 from tilework.ops.routing.policy import RoutingPolicy
 from tilework.ops.sorting.epilogue import CompactLayout, write_compact
@@ -41,7 +42,7 @@ def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterat
         gate_up = gate_up_step(problem, is_sorted, policy.read_ahead)
         down = down_step(problem, is_sorted, policy.scatter)
         if problem.routed.first.smooths_by_expert:
-            yield from _quantize_routes(gate_up, policy.quantize_tokens, gpu, layout)
+            yield from _quantize_routes(gate_up, policy.quantize_tokens, gpu, layout, problem.slots)
         else:  # the tokens' codes do not depend on their routes
             yield from _quantize(gate_up, policy.quantize_tokens, gpu, beside=bool(routing))
         yield from _multiply(gate_up, policy.gate_up, gpu)
@@ -60,12 +61,12 @@ def _quantize(step: Step, policy: QuantPolicy | None, gpu: Gpu, beside: bool = F
 
 
 def _quantize_routes(
-    step: Step, policy: QuantPolicy | None, gpu: Gpu, layout: CompactLayout
+    step: Step, policy: QuantPolicy | None, gpu: Gpu, layout: CompactLayout, k: int
 ) -> Iterator[Launch]:
     """Each route gets codes of its own, smoothed for its expert."""
     if work := step.quantization:
-        capacity, k = layout.tiles.entries.shape[0], max(work.rows // max(work.x.shape[0], 1), 1)
-        tiles = SortedTiles(layout.tiles, layout.numbers, Varying(capacity), k)
+        capacity = layout.tiles.entries.shape[0]
+        tiles = SortedTiles(layout.tiles, layout.numbers, Varying(capacity), max(k, 1))
         policy = policy or choose_quant_policy(work, gpu)
         work = replace(work, rows=capacity * layout.tiles.height)
         yield from quant_launches(work, policy, gpu, rows_of_tiles, tiles)
@@ -111,7 +112,7 @@ def _fused_routing(
         "top-k and sort" if blocks == 1 else "top-k and count",
         route_and_sort_kernel,
         blocks,
-        arguments | {"OVERLAP": overlap},
+        arguments,
         routing.warps,
         overlap=overlap,
         notes=routing_notes(problem.routing, routing),
@@ -158,7 +159,6 @@ def combine_launch(
         "K": k,
         "SCATTERED": scattered,
         "WIDTH": width,
-        "OVERLAP": overlap,
     }
     blocks = tokens * ceil_div(hidden, width)
     return Launch("sum of routes", combine_kernel, blocks, arguments, warps, overlap=overlap)

@@ -7,7 +7,7 @@ from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.quant.policy import QuantPolicy
 from tilework.ops.routing.policy import RoutingPolicy
 from tilework.ops.sorting.policy import SortingPolicy
-from tilework.runtime.checks import check_range, check_type
+from tilework.runtime.checks import check_integer, check_type
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.policy import Policy
 
@@ -37,8 +37,7 @@ class MoePolicy(Policy):
         check_type("shared_down", self.shared_down, GemmPolicy, optional=True)
         check_type("quantize_tokens", self.quantize_tokens, QuantPolicy, optional=True)
         check_type("quantize_activations", self.quantize_activations, QuantPolicy, optional=True)
-        check_type("read_ahead", self.read_ahead, int)
-        check_range("read_ahead", self.read_ahead, 0, 2**30)
+        check_integer("read_ahead", self.read_ahead, 0, 2**30)
         if self.gate_up.tile_m != self.down.tile_m:
             raise ValueError(
                 f"tile_m is {self.gate_up.tile_m} in gate_up and {self.down.tile_m} in down; "

@@ -6,11 +6,12 @@ from operator import attrgetter
 import torch
 
 from tilework.moe.weights import ExpertWeights, each_expert
-from tilework.ops.routing.problem import MOST_EXPERTS, RoutingProblem
+from tilework.ops.routing.problem import RoutingProblem
 from tilework.ops.sorting.problem import Sort
 from tilework.pointwise import Program
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_shape
+from tilework.runtime.limits import MOST_EXPERTS
 from tilework.runtime.problem import Problem, result
 
 SHARED_FIELDS = tuple(f"shared_{name}" for name in ExpertWeights._fields)
@@ -62,8 +63,7 @@ class LayerProblem(Problem):
         experts.check()
         check_shape(f"x{owner}", self.x, ("tokens", experts.down.shape[1]))
         check_dtype(f"x{owner}", self.x.dtype, FLOATS if experts.is_quantized else [experts.down.dtype])
-        if len(Program.parse(experts.activation).outputs) != 1:
-            raise ValueError(f"activation{owner} returns several tensors; it must return one.")
+        Program.parse(experts.activation).check_one_result(f"activation{owner}")
 
     @property
     def routed(self) -> ExpertWeights:

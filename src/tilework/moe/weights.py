@@ -6,9 +6,9 @@ import torch
 
 from tilework.ops.gemm.problem import DEEPEST_INT8
 from tilework.ops.quant.problem import LARGEST_CODES
-from tilework.ops.routing.problem import MOST_EXPERTS
 from tilework.runtime.buffer import dtype_name
 from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_shape
+from tilework.runtime.limits import MOST_EXPERTS
 from tilework.runtime.sizes import ceil_div
 
 BLOCK = 128  # the side of a block of weights that shares a scale

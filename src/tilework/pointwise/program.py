@@ -70,6 +70,10 @@ class Program:
         """Whether it takes one argument and returns it unchanged."""
         return len(self.inputs) == 1 and self.results == (0,)
 
+    def check_one_result(self, name: str) -> None:
+        if len(self.results) != 1:
+            raise ValueError(f"{name} returns several tensors; it must return one.")
+
     def is_linear_in(self, argument: int) -> bool:
         """True only if f(a + b, rest) = f(a, rest) + f(b, rest), up to rounding. May miss some that are."""
         linear = {argument}

@@ -7,7 +7,9 @@ import torch
 from tilework.runtime.buffer import Buffer, dtype_name
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8S = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDICES)
 # Under torch.compile a number may be symbolic.
 _NUMBERS: dict[type, tuple[type, ...]] = {int: (int, torch.SymInt), float: (float, int, torch.SymFloat)}
 
@@ -37,6 +39,11 @@ def check_shape(name: str, tensor: Buffer | torch.Tensor, expected: Sequence[int
     raise ValueError(f"{name} has shape {list(shape)}; it must be [{', '.join(map(str, expected))}].")
 
 
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and not any(size != 1 and size != wanted for size, wanted in pairs)
+
+
 def check_separate_elements(output: Buffer) -> None:
     if output.overlaps_itself():
         raise ValueError(
@@ -47,6 +54,11 @@ def check_separate_elements(output: Buffer) -> None:
 def check_range(name: str, value: int, lowest: int, highest: int) -> None:
     if not lowest <= value <= highest:
         raise ValueError(f"{name} is {value}; it must be from {lowest} to {highest}.")
+
+
+def check_integer(name: str, value: int, lowest: int, highest: int) -> None:
+    check_type(name, value, int)
+    check_range(name, value, lowest, highest)
 
 
 def check_power_of_two(name: str, value: int, lowest: int, highest: int) -> None:

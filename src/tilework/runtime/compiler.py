@@ -69,8 +69,8 @@ def make_descriptor(tensor_map: TensorMap, tensor: Any) -> Any:
 
 def ordered_arguments(launch: Launch) -> list[Any]:
     """The kernel's arguments by position, each constant wrapped in `tl.constexpr`."""
-    annotations = launch.kernel.fn.__annotations__
-    return [_marked(launch.arguments[name], annotations.get(name)) for name in launch.kernel.arg_names]
+    annotations, values = launch.kernel.fn.__annotations__, {**launch.arguments, "OVERLAP": launch.overlap}
+    return [_marked(values[name], annotations.get(name)) for name in launch.kernel.arg_names]
 
 
 def like(group: tuple[Any, ...], parts: Iterable[Any]) -> tuple[Any, ...]:

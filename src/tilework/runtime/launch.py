@@ -33,10 +33,18 @@ class Launch:
     arguments: Mapping[str, Any]
     warps: int = 4
     stages: int = 1
-    # May start before the previous kernel ends. The kernel must then call `tile.await_previous_kernel`.
+    # May start before the previous kernel ends. The kernel is told by its parameter OVERLAP, which it must
+    # pass to `await_previous_kernel`.
     overlap: bool = False
     # What a printed Plan says of this launch, beyond its sizes.
     notes: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.overlap and "OVERLAP" not in self.kernel.arg_names:
+            raise ValueError(
+                f"overlap is True, but the kernel of {self.name} would not wait for its inputs; give it a "
+                "parameter OVERLAP, and call await_previous_kernel(OVERLAP) first."
+            )
 
     def buffers(self) -> list[Buffer]:
         return buffers_in(tuple(self.arguments.values()))

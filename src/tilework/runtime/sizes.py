@@ -1,6 +1,6 @@
 """Integer arithmetic for Policies and Plans."""
 
-MOST_NUMBERED = 2**31 - 2**20  # rows, columns and routes are numbered in 32 bits, with room for a ragged tile
+CPU_PIECE = 2**18  # elements that a twin takes at once: in float32, a few such temporaries stay in cache
 
 
 def ceil_div(size: int, step: int) -> int:

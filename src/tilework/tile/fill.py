@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 
 from tilework.runtime.buffer import Buffer
+from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Varying
 from tilework.runtime.sizes import ceil_div, clamp, power_of_two
 from tilework.tile.window import Matrix, addresses, matrix
 
 _TILE_BYTES = 16384  # a few vectors for each lane
+_BLOCKS_PER_PROCESSOR = 4  # enough stores on the way to fill memory; further tiles are taken in a loop
 
 
 class Region(NamedTuple):
@@ -28,8 +30,9 @@ def region(buffer: Buffer) -> Region:
     return Region(matrix(buffer), Varying(rows), columns, elements // tile_columns, tile_columns)
 
 
-def tiles_in(area: Region) -> int:
-    return ceil_div(area.rows, area.tile_rows) * ceil_div(area.columns, area.tile_columns)
+def blocks_to_clear(area: Region, gpu: Gpu) -> int:
+    tiles = ceil_div(area.rows, area.tile_rows) * ceil_div(area.columns, area.tile_columns)
+    return min(tiles, _BLOCKS_PER_PROCESSOR * gpu.processors)
 
 
 @triton.jit

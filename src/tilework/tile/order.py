@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
-    """Call this before touching memory in a Launch with `overlap`. It also lets the next kernel start."""
+    """In a Launch that may `overlap`, call this before touching memory. It lets the next kernel start."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

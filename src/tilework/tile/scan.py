@@ -3,11 +3,19 @@
 import triton
 import triton.language as tl
 
+from tilework.tile.math import maximum
+
 
 @triton.jit
 def exclusive_sum(values: tl.tensor) -> tl.tensor:
     """For each place along the first axis, the sum of those before it."""
     return tl.cumsum(values, 0) - values
+
+
+@triton.jit
+def running_max(values: tl.tensor) -> tl.tensor:
+    """For each place along the first axis, the largest value up to it."""
+    return tl.associative_scan(values, 0, maximum)
 
 
 @triton.jit

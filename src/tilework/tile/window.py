@@ -16,6 +16,15 @@ class Matrix(NamedTuple):
     column_stride: int | None
 
 
+class Stack(NamedTuple):
+    """A Matrix for each group."""
+
+    pointer: Any
+    group_stride: int
+    row_stride: int
+    column_stride: int
+
+
 def matrix(buffer: Buffer) -> Matrix:
     row_stride, column_stride = buffer.strides
     return Matrix(buffer, row_stride, column_stride)
@@ -29,6 +38,15 @@ def addresses(matrix: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
         pointers += tl.cast(rows, tl.int64) * matrix.row_stride
     if matrix.column_stride is not None:
         pointers += tl.cast(columns, tl.int64) * matrix.column_stride
+    return pointers
+
+
+@triton.jit
+def addresses_in(stack: Stack, group: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """`addresses` in one group's matrix, for anything with a Stack's fields."""
+    pointers = addresses(stack, rows, columns)
+    if stack.group_stride is not None:
+        pointers += tl.cast(group, tl.int64) * stack.group_stride
     return pointers
 
 

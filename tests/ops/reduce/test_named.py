@@ -134,7 +134,7 @@ def test_any_strides(device, layout, dims):
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_shapes_permutations_slices_and_dimensions(device, monkeypatch, seed):
-    monkeypatch.setattr("tilework.ops.reduce.twin._PIECE", 64)
+    monkeypatch.setattr("tilework.ops.reduce.twin.CPU_PIECE", 64)
     pick = random.Random(seed)
     shape = [1]
     while math.prod(shape) < 30 or math.prod(shape) > (600 if INTERPRETED else 60_000):

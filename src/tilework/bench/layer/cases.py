@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import tilework as tw
-from tilework.ops.routing.problem import MOST_EXPERTS
+from tilework.runtime.limits import MOST_EXPERTS
 
 Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of x and logits
 

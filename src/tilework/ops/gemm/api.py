@@ -2,30 +2,28 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tilework.ops.gemm.defaults import choose_gemm_policy
+from tilework.ops.gemm.defaults import default_policy
 from tilework.ops.gemm.gradients import gemm_gradients
-from tilework.ops.gemm.groups import table_launches
-from tilework.ops.gemm.plan import product_launches
+from tilework.ops.gemm.plan import gemm_launches
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.problem import EIGHT_BIT, MOST_OPERANDS, GemmProblem
 from tilework.ops.gemm.twin import gemm_on_cpu
 from tilework.pointwise import trace
-from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_type
+from tilework.runtime.checks import FLOATS, FP8S, INTEGERS, broadcasts, check_dtype, check_range, check_type
+from tilework.runtime.errors import KnownAs
 from tilework.runtime.explain import rehearse
-from tilework.runtime.gpu import Gpu
 from tilework.runtime.gradients import Rule, autocast_dtype, wants_gradients
-from tilework.runtime.launch import Launch
 from tilework.runtime.operator import Operator
 from tilework.runtime.overlap import overlap
 from tilework.runtime.rows import as_rows, call_on_rows
 
 Operand = torch.Tensor | float
-_OPERAND_DTYPES = (*FLOATS, *EIGHT_BIT, torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64)
+_NAMES = {"out[0]": "out"}
 
 
 def gemm(
@@ -136,7 +134,8 @@ def _multiply(
 
     arguments = (rows, b, offsets, text, derivative, tensors, gated, a_scale, b_scale, out_dtype, accumulate)
     outputs = None if out is None else [out]
-    return call_on_rows(operator, arguments, a.shape[:-1], outputs, policy)[0]
+    with KnownAs(_NAMES):
+        return call_on_rows(operator, arguments, a.shape[:-1], outputs, policy)[0]
 
 
 def _multiply_lists(
@@ -165,7 +164,8 @@ def _multiply_lists(
 
     if out is not None:
         for group in range(len(b)):
-            rehearse(run, group)  # a later group's bad argument must not leave earlier outputs changed
+            with KnownAs(_NAMES):  # a later group's bad argument must not leave earlier outputs changed
+                rehearse(run, group)
         scales = {"a_scale": a_scales, "b_scale": b_scales}
         _check_apart({"out": outs, "a": lefts, "b": b, **scales}, by_operand)
     return [run(group) for group in range(len(b))]
@@ -203,7 +203,7 @@ def _traced(
             )
         return ""
     for place, operand in enumerate(operands):
-        check_dtype(f"operands[{place}]", operand.dtype, _OPERAND_DTYPES)
+        check_dtype(f"operands[{place}]", operand.dtype, FLOATS + FP8S + INTEGERS)
     dtypes = [torch.float32 if each.is_floating_point() else each.dtype for each in operands]
     return trace(epilogue, (*[torch.float32] * (2 if gated else 1), *dtypes), "epilogue", None, derivative)
 
@@ -225,10 +225,7 @@ def _by_rows(name: str, value: Operand, a: torch.Tensor, by_group: tuple[int, ..
     tensor, batch = _as_tensor(name, value, a), a.shape[:-1]
     if a.ndim <= 2 or tensor.ndim <= 1 or tensor.shape[:-1] == by_group:
         return tensor
-    leading = tensor.shape[:-1]
-    if len(leading) > len(batch) or any(
-        size != 1 and size != wanted for size, wanted in zip(leading[::-1], batch[::-1], strict=False)
-    ):
+    if not broadcasts(tensor.shape[:-1], batch):
         raise ValueError(f"{name} has shape {list(tensor.shape)}; its rows must broadcast to {list(batch)}.")
     return tensor.expand(*batch, tensor.shape[-1]).reshape(math.prod(batch), tensor.shape[-1])
 
@@ -239,20 +236,9 @@ def _default_dtype(factors: torch.dtype, is_bare: bool) -> torch.dtype:
     return torch.bfloat16 if factors in EIGHT_BIT else factors
 
 
-def _choose(problem: GemmProblem, gpu: Gpu) -> GemmPolicy:
-    return choose_gemm_policy(problem.product, gpu)
-
-
-def _launches(problem: GemmProblem, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
-    product = problem.product
-    if product.rows == 0 or product.columns == 0:
-        return
-    if problem.offsets is not None:
-        yield from table_launches(product, problem.offsets, policy.tile_m, gpu)
-    yield from product_launches(product, policy, gpu)
-
-
-_GEMM = Operator("gemm", GemmProblem, GemmPolicy, _choose, _launches, gemm_on_cpu, Rule(gemm_gradients))
+_GEMM = Operator(
+    "gemm", GemmProblem, GemmPolicy, default_policy, gemm_launches, gemm_on_cpu, Rule(gemm_gradients)
+)
 _GROUPED_GEMM = Operator(
-    "grouped_gemm", GemmProblem, GemmPolicy, _choose, _launches, gemm_on_cpu, Rule(gemm_gradients)
+    "grouped_gemm", GemmProblem, GemmPolicy, default_policy, gemm_launches, gemm_on_cpu, Rule(gemm_gradients)
 )

@@ -9,7 +9,7 @@ from tilework.tile.table import TileTable
 
 
 class Operand(NamedTuple):
-    """A `tile.Matrix` that may also follow the group, and may be reached through the routes."""
+    """A `tile.Stack` that may also be reached through the routes."""
 
     pointer: Any  # a Buffer on the host
     row_stride: int | None

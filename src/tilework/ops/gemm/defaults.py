@@ -7,6 +7,7 @@ import torch
 
 from tilework.ops.gemm.limits import why_not_hopper, why_not_tma
 from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.gemm.problem import GemmProblem
 from tilework.ops.gemm.product import Product
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.sizes import ceil_div, clamp, power_of_two
@@ -15,6 +16,11 @@ from tilework.runtime.sizes import ceil_div, clamp, power_of_two
 _SHALLOW = 512  # a tile is two or four steps, so its start and its epilogue are most of its time
 _DEEP = 4096  # from here the epilogue hardly counts
 _FEWEST_STEPS_IN_SPLIT = 8  # or the merge's launch costs more than the split gains
+TALLEST_WITH_BLOCK_SCALES = 64  # with two accumulators, a taller tile leaves a processor only one block
+
+
+def default_policy(problem: GemmProblem, gpu: Gpu) -> GemmPolicy:
+    return choose_gemm_policy(problem.product, gpu)
 
 
 def tile_height(rows: int, groups: int, dtype: torch.dtype, most: int | None = None) -> int:
@@ -27,8 +33,8 @@ def tile_height(rows: int, groups: int, dtype: torch.dtype, most: int | None = N
 def choose_gemm_policy(product: Product, gpu: Gpu, tile_m: int | None = None) -> GemmPolicy:
     size = product.b.dtype.itemsize
     tile_m = tile_m or tile_height(product.rows, product.groups, product.b.dtype)
-    if product.scaled_depth:  # with two accumulators, a taller tile leaves a processor only one block
-        tile_m = min(tile_m, 64)
+    if product.scaled_depth:
+        tile_m = min(tile_m, TALLEST_WITH_BLOCK_SCALES)
     band = 8 if product.rows > max(product.groups, 1) * tile_m else 1
     # Moving fp8 sums to fp32 takes a second accumulator, which only the large tiles have no room for.
     fast_sums = product.is_fp8 and product.allows_fast_sums and tile_m == 128 and not product.scaled_depth

@@ -6,7 +6,7 @@ import triton.language as tl
 from tilework.ops.gemm.arguments import Extent, Fusion, Tile, Tiling
 from tilework.ops.gemm.fusion import fetch, finish, store, unpair
 from tilework.ops.gemm.partitioner import move_window, open_window
-from tilework.tile.window import addresses, column_slices
+from tilework.tile.window import addresses_in, column_slices
 
 
 @triton.jit
@@ -78,8 +78,7 @@ def partial_epilogue(
     """The first launch of split-K: keep the accumulator as it is, for `merge_pipeline`."""
     rows = tile.first_row + tl.arange(0, tiling.rows)[:, None]
     columns = tile.first_column // tiling.width * tiling.columns + tl.arange(0, tiling.columns)[None, :]
-    pointers = addresses(fusion.out, rows, columns) + tl.cast(tile.split, tl.int64) * fusion.out.group_stride
-    tl.store(pointers, accumulator, rows < tile.end_row)
+    tl.store(addresses_in(fusion.out, tile.split, rows, columns), accumulator, rows < tile.end_row)
 
 
 EPILOGUES = {"direct": direct_epilogue, "cshuffle": cshuffle_epilogue}

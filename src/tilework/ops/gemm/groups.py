@@ -10,7 +10,8 @@ from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import power_of_two
-from tilework.tile.fill import Region, clear_rows, region, tiles_in
+from tilework.tile.fill import Region, blocks_to_clear, clear_rows, region
+from tilework.tile.scan import running_max
 from tilework.tile.table import TileTable, tile_table, write_tiles
 
 _TILES_AT_ONCE = tl.constexpr(128)
@@ -32,9 +33,7 @@ def table_launches(product: Product, offsets: Buffer, tile_height: int, gpu: Gpu
 
 def clearing_launches(product: Product, gpu: Gpu) -> Iterator[Launch]:
     out = _out(product)
-    yield Launch(
-        f"clear for {product.name}", clear_kernel, min(tiles_in(out), 4 * gpu.processors), {"out": out}
-    )
+    yield Launch(f"clear for {product.name}", clear_kernel, blocks_to_clear(out, gpu), {"out": out})
 
 
 def _out(product: Product) -> Region:
@@ -78,9 +77,4 @@ def clear_kernel(out: Region) -> None:
 def _sound_offsets(pointers: tl.tensor, exists: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """The host cannot check offsets. Each is held within the rows, and raised to the largest before it."""
     bounded = tl.minimum(tl.maximum(tl.load(pointers, exists, other=0), 0), rows).to(tl.int32)
-    return tl.associative_scan(bounded, 0, _larger)
-
-
-@triton.jit
-def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.maximum(left, right)
+    return running_max(bounded)

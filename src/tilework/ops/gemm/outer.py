@@ -16,12 +16,11 @@ from tilework.ops.gemm.plan import product_launches
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product, Term
 from tilework.runtime.buffer import Buffer
-from tilework.runtime.checks import check_range
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
+from tilework.runtime.limits import check_count
 from tilework.runtime.operator import Operator
 from tilework.runtime.problem import Problem, result
-from tilework.runtime.sizes import MOST_NUMBERED
 
 STEP = 64  # rows: the deepest step of any pipeline in 16 bits
 
@@ -60,7 +59,7 @@ class OuterProblem(Problem):
     out_dtype: torch.dtype
 
     def __post_init__(self) -> None:
-        check_range("The number of rows in all groups", self.ends.numel * self.a.shape[1], 0, MOST_NUMBERED)
+        check_count("rows in all groups", self.ends.numel * self.a.shape[1])
 
     def results(self) -> tuple[Buffer, ...]:
         return (result(0, (self.ends.shape[0], self.a.shape[1], self.b.shape[1]), self.out_dtype),)

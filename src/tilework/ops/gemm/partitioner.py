@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilework.ops.gemm.arguments import Extent, Factors, Operand, Tile, Tiling, Window
 from tilework.tile.table import read_tile
-from tilework.tile.window import addresses
+from tilework.tile.window import addresses_in
 
 
 @triton.jit
@@ -70,9 +70,7 @@ def move_window(window: Window, extent: Extent, right: tl.tensor) -> Window:
 def locate(operand: Operand, window: Window, columns: tl.tensor) -> tl.tensor:
     """The addresses of `columns` in the window's rows."""
     rows = window.rows if operand.gather is None else window.routes // operand.gather
-    pointers = addresses(operand, rows, columns)
-    if operand.group_stride is not None:
-        pointers += tl.cast(window.group, tl.int64) * operand.group_stride
+    pointers = addresses_in(operand, window.group, rows, columns)
     if operand.offset is not None:
         pointers += operand.offset
     return pointers

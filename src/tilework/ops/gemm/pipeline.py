@@ -6,7 +6,7 @@ import triton.language as tl
 from tilework.ops.gemm.arguments import Extent, Factors, Tile, Tiling, Window
 from tilework.ops.gemm.partitioner import b_columns, locate
 from tilework.ops.gemm.scales import block_scales
-from tilework.tile.window import addresses
+from tilework.tile.window import addresses_in
 
 
 @triton.jit
@@ -59,11 +59,10 @@ def merge_pipeline(
 ) -> tl.tensor:
     """The second launch of split-K: `a` holds `depth` partial accumulators, which are added in order."""
     columns = tile.first_column // tiling.width * tiling.columns + tl.arange(0, tiling.columns)[None, :]
-    partials = addresses(factors.a, window.rows, columns)
     accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
     for split in tl.range(factors.depth, loop_unroll_factor=4):
         accumulator += tl.load(
-            partials + tl.cast(split, tl.int64) * factors.a.group_stride, window.live_rows, other=0
+            addresses_in(factors.a, split, window.rows, columns), window.live_rows, other=0
         )
     return accumulator
 
@@ -89,10 +88,7 @@ def load_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tiling
     live = live[None, :]
     if not factors.whole_steps:
         live &= depths < factors.depth - first
-    pointers = (
-        addresses(factors.b, depths, columns[None, :])
-        + tl.cast(tile.group, tl.int64) * factors.b.group_stride
-    )
+    pointers = addresses_in(factors.b, tile.group, depths, columns[None, :])
     return tl.load(pointers + tl.cast(first, tl.int64) * factors.b.row_stride, live, other=0.0)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilework.ops.gemm.arguments import Factors, Fusion, Tiling
 from tilework.ops.gemm.epilogue import EPILOGUES, partial_epilogue
-from tilework.ops.gemm.groups import clearing_launches
+from tilework.ops.gemm.groups import clearing_launches, table_launches
 from tilework.ops.gemm.hopper.epilogue import STORES
 from tilework.ops.gemm.hopper.kernel import hopper_kernel
 from tilework.ops.gemm.hopper.plan import hopper_arguments
@@ -23,12 +23,20 @@ from tilework.ops.gemm.packing import (
 )
 from tilework.ops.gemm.pipeline import PIPELINES, merge_pipeline
 from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.gemm.problem import GemmProblem
 from tilework.ops.gemm.product import Product, Term
 from tilework.ops.gemm.tensor_maps import b_by_halves, is_column_major, mappable_out
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, TensorMap
 from tilework.runtime.sizes import ceil_div
+
+
+def gemm_launches(problem: GemmProblem, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
+    product = problem.product
+    if problem.offsets is not None and product.rows > 0 and product.columns > 0:
+        yield from table_launches(product, problem.offsets, policy.tile_m, gpu)
+    yield from product_launches(product, policy, gpu)
 
 
 def product_launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
@@ -43,7 +51,6 @@ def product_launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator
         "extent": extent,
         "fusion": fusion_of(product, policy),
         "tiling": tiling,
-        "OVERLAP": policy.overlap,
     }
     shared: dict[str, Any] = {"overlap": policy.overlap, "notes": product_notes(product, policy, tiles)}
     if policy.pipeline == "hopper":

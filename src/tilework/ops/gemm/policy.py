@@ -6,7 +6,7 @@ from tilework.ops.gemm.epilogue import EPILOGUES
 from tilework.ops.gemm.limits import why_not_atomic, why_not_hopper, why_not_tma
 from tilework.ops.gemm.pipeline import PIPELINES
 from tilework.ops.gemm.product import Product
-from tilework.runtime.checks import check_choice, check_power_of_two, check_range, check_type
+from tilework.runtime.checks import check_choice, check_integer, check_power_of_two, check_type
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.policy import Policy
 
@@ -33,9 +33,9 @@ class GemmPolicy(Policy):
         check_power_of_two("tile_n", self.tile_n, 16, 256)
         check_power_of_two("tile_k", self.tile_k, 16, 1024)
         check_power_of_two("warps", self.warps, 1, 16)
-        for name, highest in (("stages", 16), ("band", 1024), ("split_k", 256)):
-            check_type(name, getattr(self, name), int)
-            check_range(name, getattr(self, name), 1, highest)
+        check_integer("stages", self.stages, 1, 16)
+        check_integer("band", self.band, 1, 1024)
+        check_integer("split_k", self.split_k, 1, 256)
         for name in ("atomic", "overlap", "fast_sums"):
             check_type(name, getattr(self, name), bool)
         if self.adds_atomically and self.epilogue not in ("direct", "cshuffle"):

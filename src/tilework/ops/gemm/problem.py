@@ -7,14 +7,14 @@ import torch
 from tilework.ops.gemm.product import BlockScale, Product, Term
 from tilework.pointwise import Program, device_function
 from tilework.runtime.buffer import Buffer, dtype_name
-from tilework.runtime.checks import FLOATS, INDICES, check_dtype, check_range, check_shape
+from tilework.runtime.checks import FLOATS, FP8S, INDICES, broadcasts, check_dtype, check_range, check_shape
+from tilework.runtime.limits import MOST_EXPERTS, MOST_NUMBERED, check_count
 from tilework.runtime.problem import Problem, result
-from tilework.runtime.sizes import MOST_NUMBERED, ceil_div
+from tilework.runtime.sizes import ceil_div
 
-EIGHT_BIT = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+EIGHT_BIT = (torch.int8, *FP8S)
 MOST_OPERANDS = 16
 _SHORTEST_BLOCK = 32  # that a scale may cover: the depth of one 8-bit matrix instruction
-_MOST_GROUPS = 4096  # their offsets are scanned in one block
 DEEPEST_INT8 = 2**17 - 1  # so many products of -128 and -128 still fit the int32 accumulator
 
 
@@ -57,18 +57,18 @@ class GemmProblem(Problem):
         groups = () if self.offsets is None else ("groups",)
         check_shape("b", self.b, (*groups, self.a.shape[1], "columns"))
         for name, size in (("rows", self.a.shape[0]), ("columns", self.b.shape[-1])):
-            check_range(f"The number of {name}", size, 0, MOST_NUMBERED)
+            check_count(f"{name}", size)
         deepest = DEEPEST_INT8 if self.a.dtype == torch.int8 else MOST_NUMBERED
         check_range(f"The depth of a {dtype_name(self.a.dtype)} product", self.a.shape[1], 0, deepest)
         self._check_dtypes()
         if self.offsets is not None:
-            check_range("The number of groups in b", self.b.shape[0], 1, _MOST_GROUPS)
+            check_range("The number of groups in b", self.b.shape[0], 1, MOST_EXPERTS)
             check_shape("offsets", self.offsets, self.b.shape[:1])
             check_dtype("offsets", self.offsets.dtype, INDICES)
         if self.gated and self.b.shape[-1] % 2:
             raise ValueError(f"b has {self.b.shape[-1]} columns; a gated product needs an even number.")
-        if self.epilogue and len(Program.parse(self.epilogue).outputs) != 1:
-            raise ValueError("epilogue returns several tensors; it must return one.")
+        if self.epilogue:
+            Program.parse(self.epilogue).check_one_result("epilogue")
         self._scales(), self._operands()  # each refuses what does not fit
 
     def _check_dtypes(self) -> None:
@@ -136,10 +136,7 @@ class GemmProblem(Problem):
         """In a grouped product, a tensor of three dimensions has one row for each group."""
         per_group = self.offsets is not None and tensor.ndim == 3
         target = (self.b.shape[0], 1, columns) if per_group else (rows, columns)
-        if tensor.ndim > len(target) or any(
-            size != 1 and size != wanted
-            for size, wanted in zip(tensor.shape[::-1], target[::-1], strict=False)
-        ):
+        if not broadcasts(tensor.shape, target):
             raise ValueError(
                 f"{tensor.name} has shape {list(tensor.shape)}; it must broadcast to {list(target)}."
             )

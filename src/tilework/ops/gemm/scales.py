@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilework.ops.gemm.arguments import Blocks, Extent, Factors, Tile, Tiling, Window
 from tilework.ops.gemm.partitioner import b_columns, locate
-from tilework.tile.window import addresses
+from tilework.tile.window import addresses_in
 
 
 @triton.jit
@@ -32,13 +32,11 @@ def _of_b(factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tiling:
     if factors.b_blocks.depth == 0:
         return tl.full((1, 1), 1.0, tl.float32)
     else:
-        first = addresses(factors.b_blocks, step * tiling.depth // factors.b_blocks.depth, 0)
-        first += tl.cast(tile.group, tl.int64) * factors.b_blocks.group_stride
+        first = addresses_in(factors.b_blocks, tile.group, step * tiling.depth // factors.b_blocks.depth, 0)
         if not factors.b_blocks.covers_tile:
             columns, live = b_columns(extent, tile, tiling)
-            return tl.load(first + _offset(factors.b_blocks, columns), live, other=0.0).to(tl.float32)[
-                None, :
-            ]
+            scales = tl.load(first + _offset(factors.b_blocks, columns), live, other=0.0)
+            return scales.to(tl.float32)[None, :]
         elif extent.pairing == "halves":
             gate = tl.load(first + _offset(factors.b_blocks, tile.first_column))
             up = tl.load(first + _offset(factors.b_blocks, tile.first_column + extent.columns))

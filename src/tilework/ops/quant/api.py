@@ -1,20 +1,17 @@
 """`smoothquant` and `moe_smoothquant`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from tilework.ops.quant.partitioner import RouteIds, routed_rows
-from tilework.ops.quant.plan import quant_launches
-from tilework.ops.quant.policy import QuantPolicy, choose_quant_policy
+from tilework.ops.quant.defaults import default_policy
+from tilework.ops.quant.plan import moe_smoothquant_launches, smoothquant_launches
+from tilework.ops.quant.policy import QuantPolicy
 from tilework.ops.quant.problem import MoeSmoothQuantProblem, SmoothQuantProblem
 from tilework.ops.quant.twin import moe_smoothquant_on_cpu, smoothquant_on_cpu
 from tilework.runtime.checks import check_shape, check_type
-from tilework.runtime.gpu import Gpu
-from tilework.runtime.launch import Launch
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, call_on_rows, check_outputs, fill_through
-from tilework.tile.window import matrix
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -85,22 +82,14 @@ def _check_rounding(dtype: torch.dtype, rounding: str) -> None:
     check_type("rounding", rounding, str)
 
 
-def _choose(problem: SmoothQuantProblem | MoeSmoothQuantProblem, gpu: Gpu) -> QuantPolicy:
-    return choose_quant_policy(problem.quantization, gpu)
-
-
-def _launches(problem: SmoothQuantProblem, policy: QuantPolicy, gpu: Gpu) -> Iterator[Launch]:
-    return quant_launches(problem.quantization, policy, gpu)
-
-
-def _routed_launches(problem: MoeSmoothQuantProblem, policy: QuantPolicy, gpu: Gpu) -> Iterator[Launch]:
-    lookup = RouteIds(matrix(problem.ids), problem.smooth.shape[0], problem.ids.shape[1])
-    return quant_launches(problem.quantization, policy, gpu, routed_rows, lookup)
-
-
 _SMOOTHQUANT = Operator(
-    "smoothquant", SmoothQuantProblem, QuantPolicy, _choose, _launches, smoothquant_on_cpu
+    "smoothquant", SmoothQuantProblem, QuantPolicy, default_policy, smoothquant_launches, smoothquant_on_cpu
 )
 _MOE_SMOOTHQUANT = Operator(
-    "moe_smoothquant", MoeSmoothQuantProblem, QuantPolicy, _choose, _routed_launches, moe_smoothquant_on_cpu
+    "moe_smoothquant",
+    MoeSmoothQuantProblem,
+    QuantPolicy,
+    default_policy,
+    moe_smoothquant_launches,
+    moe_smoothquant_on_cpu,
 )

@@ -1,6 +1,6 @@
 """From a span's peak to its scale, and from its values to codes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,23 +8,14 @@ import triton.language as tl
 from tilework.ops.quant.partitioner import Rows
 from tilework.ops.quant.problem import SMALLEST_SCALE
 from tilework.tile.math import divide_many
-from tilework.tile.window import addresses
+from tilework.tile.window import Stack, addresses_in
 
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # added to a small float, it leaves the nearest integer in the low bits
 
 
-class Stack(NamedTuple):
-    """A `tile.Matrix` for each slot."""
-
-    pointer: Any  # a Buffer on the host
-    slot_stride: int
-    row_stride: int
-    column_stride: int
-
-
 class Target(NamedTuple):
-    codes: Stack
+    codes: Stack  # a matrix for each slot
     scales: Stack
     largest_code: tl.constexpr
     truncates: bool
@@ -46,9 +37,9 @@ def store_codes(
     if target.codes.pointer.dtype.element_ty == tl.int8:
         codes = codes.to(tl.int32) if target.truncates else (codes + _ROUNDER).to(tl.int32, bitcast=True)
     codes = codes.to(target.codes.pointer.dtype.element_ty)
-    tl.store(locate(target.codes, rows, columns), codes, rows.writes & live)
+    tl.store(addresses_in(target.codes, rows.slot, rows.row, columns), codes, rows.writes & live)
 
 
 @triton.jit
-def locate(stack: Stack, rows: Rows, columns: tl.tensor) -> tl.tensor:
-    return addresses(stack, rows.row, columns) + tl.cast(rows.slot, tl.int64) * stack.slot_stride
+def store_scales(target: Target, rows: Rows, group: tl.tensor, scale: tl.tensor) -> None:
+    tl.store(addresses_in(target.scales, rows.slot, rows.row, group), scale, rows.writes)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilework.ops.quant.epilogue import Target, locate
+from tilework.ops.quant.epilogue import Target, store_scales
 from tilework.ops.quant.pipeline import Source, Tiling
 from tilework.tile.order import await_previous_kernel, end_after_previous_kernel, start_beside_previous_kernel
 
@@ -26,7 +26,6 @@ def quantize_kernel(
     spans = tl.program_id(0) * tiling.spans + tl.arange(0, tiling.spans)[:, None]
     rows = FIND_ROWS(spans // source.groups, spans < source.spans, lookup)
     group = spans % source.groups
-    scale = PIPELINE(source, target, rows, group, tiling)
-    tl.store(locate(target.scales, rows, group), scale, rows.writes)
+    store_scales(target, rows, group, PIPELINE(source, target, rows, group, tiling))
     if BESIDE:
         end_after_previous_kernel()

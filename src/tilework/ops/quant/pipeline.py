@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tilework.ops.quant.epilogue import Target, scale_of, store_codes
 from tilework.ops.quant.partitioner import Rows
+from tilework.tile.bits import magnitude_bits
 from tilework.tile.window import Matrix, addresses
 
 
@@ -30,7 +31,7 @@ def one_pass(source: Source, target: Target, rows: Rows, group: tl.tensor, tilin
     """The spans stay in registers. Returns their scales."""
     columns, live = _columns(source, group, 0, tiling)
     values = _load(source, rows, columns, live)
-    scale = scale_of(_peak(_magnitudes(values)), target)
+    scale = scale_of(_peak(magnitude_bits(values)), target)
     store_codes(target, rows, columns, live, values, scale)
     return scale
 
@@ -42,7 +43,7 @@ def two_pass(source: Source, target: Target, rows: Rows, group: tl.tensor, tilin
     largest = tl.zeros((tiling.spans, tiling.columns), tl.int32)
     for chunk in range(chunks):
         columns, live = _columns(source, group, chunk * tiling.columns, tiling)
-        largest = tl.maximum(largest, _magnitudes(_load(source, rows, columns, live)))
+        largest = tl.maximum(largest, magnitude_bits(_load(source, rows, columns, live)))
     scale = scale_of(_peak(largest), target)
     for chunk in range(chunks):
         columns, live = _columns(source, group, (chunks - 1 - chunk) * tiling.columns, tiling)
@@ -65,12 +66,6 @@ def _load(source: Source, rows: Rows, columns: tl.tensor, live: tl.tensor) -> tl
             live &= rows.reads
         values *= tl.load(addresses(source.smooth, rows.expert, columns), live, other=0.0).to(tl.float32)
     return values
-
-
-@triton.jit
-def _magnitudes(values: tl.tensor) -> tl.tensor:
-    """As integers they order as floats do, with NaN above infinity."""
-    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit

@@ -3,24 +3,34 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tilework.ops.quant.epilogue import Stack, Target
+from tilework.ops.quant.epilogue import Target
 from tilework.ops.quant.kernel import quantize_kernel
-from tilework.ops.quant.partitioner import own_rows
+from tilework.ops.quant.partitioner import RouteIds, own_rows, routed_rows
 from tilework.ops.quant.pipeline import PIPELINES, Source, Tiling
 from tilework.ops.quant.policy import QuantPolicy
-from tilework.ops.quant.problem import LARGEST_CODES, Quantization
+from tilework.ops.quant.problem import LARGEST_CODES, MoeSmoothQuantProblem, Quantization, SmoothQuantProblem
 from tilework.runtime.buffer import VECTOR_BYTES, Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
-from tilework.runtime.sizes import ceil_div, power_of_two
-from tilework.tile.window import Matrix, matrix
+from tilework.runtime.sizes import ceil_div
+from tilework.tile.window import Matrix, Stack, matrix
 
-_LARGEST_TILE = 2**16  # elements; past this, compiling takes minutes
 _REASONS = {
     "warp_per_row": "a short row stays in one warp's registers",
     "block_per_row": "a row stays in the registers of a block's warps",
     "two_pass": "a row too long for registers is read twice",
 }
+
+
+def smoothquant_launches(problem: SmoothQuantProblem, policy: QuantPolicy, gpu: Gpu) -> Iterator[Launch]:
+    return quant_launches(problem.quantization, policy, gpu)
+
+
+def moe_smoothquant_launches(
+    problem: MoeSmoothQuantProblem, policy: QuantPolicy, gpu: Gpu
+) -> Iterator[Launch]:
+    lookup = RouteIds(matrix(problem.ids), problem.smooth.shape[0], problem.ids.shape[1])
+    return quant_launches(problem.quantization, policy, gpu, routed_rows, lookup)
 
 
 def quant_launches(
@@ -33,6 +43,7 @@ def quant_launches(
     beside: bool = False,
 ) -> Iterator[Launch]:
     """With `beside`, the launch does not wait for the one before it, which must be of the same Plan."""
+    policy.check_against(work, gpu)
     tiling, warps = _block(work, policy, gpu)
     source = Source(
         x=matrix(work.x),
@@ -55,7 +66,6 @@ def quant_launches(
         "tiling": tiling,
         "FIND_ROWS": find_rows,
         "PIPELINE": PIPELINES[policy.pipeline],
-        "OVERLAP": overlap,
         "BESIDE": overlap and beside,
     }
     notes = {
@@ -74,12 +84,7 @@ def _smooth(smooth: Buffer | None, per_expert: bool) -> Matrix:
 
 def _block(work: Quantization, policy: QuantPolicy, gpu: Gpu) -> tuple[Tiling, int]:
     """Its tile and its warps."""
-    width = policy.chunk if policy.pipeline == "two_pass" else power_of_two(work.span)
-    if policy.rows * width > _LARGEST_TILE:
-        raise ValueError(
-            f"policy would hold {policy.rows} x {width} elements, and a block may hold {_LARGEST_TILE}; "
-            "use fewer rows, or 'two_pass' with a shorter chunk."
-        )
+    width = policy.width_for(work)
     in_vectors = work.x.has_aligned_rows() and work.x.shape[1] % VECTOR_BYTES == 0
     if policy.pipeline == "warp_per_row" and width > gpu.lanes * (VECTOR_BYTES if in_vectors else 1):
         # The compiler would deal a row of more than one load to several warps, so each becomes a block.

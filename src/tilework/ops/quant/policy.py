@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
+from tilework.ops.quant.pipeline import PIPELINES
 from tilework.ops.quant.problem import Quantization
 from tilework.runtime.checks import check_choice, check_power_of_two
 from tilework.runtime.gpu import Gpu
+from tilework.runtime.limits import check_tile
 from tilework.runtime.policy import Policy
-from tilework.runtime.sizes import clamp, power_of_two
+from tilework.runtime.sizes import power_of_two
 
-_IN_LANE = 32  # elements: four vectors of x on the way, and few enough registers for a full processor
-_MOST_WARPS = 16
+MOST_WARPS = 16
 
 
 @dataclass(frozen=True)
@@ -20,20 +21,13 @@ class QuantPolicy(Policy):
     chunk: int = 4096  # columns that "two_pass" holds at once
 
     def check(self) -> None:
-        check_choice("pipeline", self.pipeline, ("warp_per_row", "block_per_row", "two_pass"))
+        check_choice("pipeline", self.pipeline, tuple(PIPELINES))
         check_power_of_two("rows", self.rows, 1, 1024)
-        check_power_of_two("warps", self.warps, 1, _MOST_WARPS)
+        check_power_of_two("warps", self.warps, 1, MOST_WARPS)
         check_power_of_two("chunk", self.chunk, 16, 2**16)
 
+    def check_against(self, work: Quantization, gpu: Gpu) -> None:
+        check_tile(self.rows, self.width_for(work), "use fewer rows, or 'two_pass' with a shorter chunk")
 
-def choose_quant_policy(work: Quantization, gpu: Gpu) -> QuantPolicy:
-    width, in_warp = power_of_two(work.span), _IN_LANE * gpu.lanes
-    if width > _MOST_WARPS * in_warp:
-        return QuantPolicy("two_pass", rows=1, warps=8, chunk=8 * in_warp)
-    if work.spans < gpu.processors:  # the time is one block's, so spread its work thinly
-        return QuantPolicy("block_per_row", rows=1, warps=clamp(width // (8 * gpu.lanes), 1, _MOST_WARPS))
-    if 2 * width > in_warp:
-        if width >= 4 * in_warp:  # measured: 8 warps for 4096 columns, 4 for 8192 and 8 for 16384
-            return QuantPolicy("block_per_row", rows=1, warps=4 if width == 8 * in_warp else 8)
-        return QuantPolicy("block_per_row", rows=4 * in_warp // width, warps=4)
-    return QuantPolicy("warp_per_row", rows=4 * clamp(in_warp // (2 * width), 1, gpu.lanes), warps=4)
+    def width_for(self, work: Quantization) -> int:
+        return self.chunk if self.pipeline == "two_pass" else power_of_two(work.span)

@@ -11,11 +11,11 @@ from tilework.runtime.checks import (
     check_choice,
     check_dtype,
     check_power_of_two,
-    check_range,
     check_shape,
 )
+from tilework.runtime.limits import check_count
 from tilework.runtime.problem import Problem, result
-from tilework.runtime.sizes import MOST_NUMBERED, ceil_div
+from tilework.runtime.sizes import ceil_div
 
 LARGEST_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 240.0}
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # its reciprocal is finite
@@ -64,8 +64,8 @@ class _RoundingProblem(Problem):
         if self.rounding == "zero" and self.dtype != torch.int8:
             raise ValueError("rounding is 'zero', which only int8 has, here as in CK; use 'nearest'.")
         self.check_arguments()
-        check_range("The number of columns", self.x.shape[1], 0, MOST_NUMBERED)
-        check_range("The number of scales", self.results()[1].numel, 0, MOST_NUMBERED)
+        check_count("columns", self.x.shape[1])
+        check_count("scales", self.results()[1].numel)
 
     def check_arguments(self) -> None:
         raise NotImplementedError

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tilework.ops.quant.problem import LARGEST_CODES, SMALLEST_SCALE
-
-_PIECE = 2**18  # elements: in float32, a few temporaries of this size stay in cache
+from tilework.runtime.sizes import CPU_PIECE, ceil_div
 
 
 def quantize(
@@ -18,7 +17,7 @@ def quantize(
     if group_size is not None:
         span = max(1, min(group_size, columns))
         codes, scales = quantize(F.pad(values, (0, -columns % span)).reshape(-1, span), dtype, None, rounding)
-        groups = -(-columns // span)
+        groups = ceil_div(columns, span)
         return codes.view(rows, groups * span)[:, :columns], scales.view(rows, groups)
     peaks = values.abs().amax(1, keepdim=True) if columns else values.new_zeros(rows, 1)
     scales = peaks.div(LARGEST_CODES[dtype]).clamp_min_(SMALLEST_SCALE).masked_fill_(peaks == 0, 1)
@@ -59,5 +58,5 @@ def moe_smoothquant_on_cpu(
 
 
 def _pieces(x: torch.Tensor) -> list[slice]:
-    step = max(1, _PIECE // max(x.shape[1], 1))
+    step = max(1, CPU_PIECE // max(x.shape[1], 1))
     return [slice(first, first + step) for first in range(0, len(x), step)]

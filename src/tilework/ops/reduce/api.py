@@ -5,28 +5,28 @@ from typing import Any
 
 import torch
 
+from tilework.ops.reduce.defaults import choose_reduce_policy
 from tilework.ops.reduce.gradients import reduce_gradients
 from tilework.ops.reduce.named import NAMES
 from tilework.ops.reduce.plan import reduce_launches
-from tilework.ops.reduce.policy import ReducePolicy, choose_reduce_policy
+from tilework.ops.reduce.policy import ReducePolicy
 from tilework.ops.reduce.problem import ReduceProblem
 from tilework.ops.reduce.reduction import Reduction, trace_reduction
 from tilework.ops.reduce.twin import reduce_on_cpu
-from tilework.runtime.checks import FLOATS, INDICES, check_choice, check_dtype, check_range, check_type
+from tilework.runtime.checks import (
+    FLOATS,
+    INDICES,
+    check_choice,
+    check_dtype,
+    check_integer,
+    check_range,
+    check_type,
+)
 from tilework.runtime.gradients import Rule
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import check_output_types
 
 _MOST_REDUCTIONS = 32
-_REDUCE = Operator(
-    "multi_reduce",
-    ReduceProblem,
-    ReducePolicy,
-    choose_reduce_policy,
-    reduce_launches,
-    reduce_on_cpu,
-    Rule(reduce_gradients),
-)
 
 
 def multi_reduce(
@@ -82,11 +82,21 @@ def _dims(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
     given: list[Any] = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
     rank = max(ndim, 1)  # PyTorch lets a scalar have dimension 0
     for each in given:
-        check_type("dim", each, int)
-        check_range("dim", each, -rank, rank - 1)
+        check_integer("dim", each, -rank, rank - 1)
     dims = [each % rank for each in given]
     if len(set(dims)) < len(dims):
         raise ValueError(
             f"dim is {dim}, which repeats a dimension; name each of 0 to {rank - 1} at most once."
         )
     return dims if dims and ndim else list(range(ndim))
+
+
+_REDUCE = Operator(
+    "multi_reduce",
+    ReduceProblem,
+    ReducePolicy,
+    choose_reduce_policy,
+    reduce_launches,
+    reduce_on_cpu,
+    Rule(reduce_gradients),
+)

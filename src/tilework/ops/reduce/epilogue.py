@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tilework.ops.reduce.axes import offsets_of
 from tilework.ops.reduce.pipeline import Steps, as_tuple
+from tilework.tile.bits import with_nan_as
 
 
 class Outputs(NamedTuple):
@@ -53,14 +54,6 @@ def merge_atomically(
         if out.operations[part] == "add":
             tl.atomic_add(pointers, total, live, sem="relaxed")
         elif out.operations[part] == "maximum":
-            tl.atomic_max(pointers, _with_nan_as(total, 0x7FFFFFFF), live, sem="relaxed")
+            tl.atomic_max(pointers, with_nan_as(total, 0x7FFFFFFF), live, sem="relaxed")
         else:
-            tl.atomic_min(pointers, _with_nan_as(total, -1), live, sem="relaxed")
-
-
-@triton.jit
-def _with_nan_as(total: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """These atomics order floats by their bits, so NaN wins only as the highest or the lowest pattern."""
-    if total.dtype.is_floating():
-        total = tl.where(total == total, total.to(tl.int32, bitcast=True), BITS).to(tl.float32, bitcast=True)
-    return total
+            tl.atomic_min(pointers, with_nan_as(total, -1), live, sem="relaxed")

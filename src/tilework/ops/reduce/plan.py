@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import triton.language as tl
 
 from tilework.ops.reduce.axes import kept_axes, reduced_axes, runs_along_rows
@@ -15,7 +14,6 @@ from tilework.ops.reduce.policy import ReducePolicy
 from tilework.ops.reduce.problem import LONGEST_IN_32_BITS, ReduceProblem
 from tilework.pointwise import device_function, reducing_function
 from tilework.runtime.buffer import Buffer
-from tilework.runtime.checks import check_range
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div, power_of_two
@@ -24,6 +22,7 @@ _MERGED_AT_ONCE = 1024  # totals
 
 
 def reduce_launches(problem: ReduceProblem, policy: ReducePolicy, gpu: Gpu) -> Iterator[Launch]:
+    policy.check_against(problem, gpu)
     fused, kept, reduced = problem.fused, kept_axes(problem), reduced_axes(problem)
     position_type = tl.int32 if max(problem.rows, problem.count) <= LONGEST_IN_32_BITS else tl.int64
     along_rows = runs_along_rows(kept, reduced)
@@ -49,7 +48,6 @@ def reduce_launches(problem: ReduceProblem, policy: ReducePolicy, gpu: Gpu) -> I
 
     def launch(name: str, source: Source, tiling: Tiling, epilogue: Any, out: Any, **notes: str) -> Launch:
         blocks = ceil_div(source.rows, tiling.rows) * tiling.splits
-        check_range("The number of blocks that policy needs", blocks, 0, 2**31 - 1)
         overlap = gpu.overlaps_launches
         arguments = {
             "source": source,
@@ -57,7 +55,6 @@ def reduce_launches(problem: ReduceProblem, policy: ReducePolicy, gpu: Gpu) -> I
             "steps": steps if source is x else steps._replace(step=merge),
             "tiling": tiling,
             "EPILOGUE": epilogue,
-            "OVERLAP": overlap,
         }
         warps = policy.warps if source is x else 4
         return Launch(name, reduce_kernel, blocks, arguments, warps, overlap=overlap, notes=notes)
@@ -72,7 +69,7 @@ def reduce_launches(problem: ReduceProblem, policy: ReducePolicy, gpu: Gpu) -> I
         Buffer.dense(f"totals[{part}]", (copies, problem.rows), dtype)
         for part, dtype in enumerate(fused.dtypes)
     )
-    partials = Partials(x.rows, tensors, _atomics(fused) if policy.atomic else None)
+    partials = Partials(x.rows, tensors, fused.merge_operations if policy.atomic else None)
     unused = (Varying(0),)
     totals = Source(tensors, x.rows, unused, (1,), Varying(copies), unused, (x.rows,), None, position_type)
     merging = _merge_tiling(problem.rows, copies)
@@ -92,20 +89,6 @@ def _merge_tiling(rows: int, copies: int) -> Tiling:
     fewest_rows = min(power_of_two(rows), 4)
     width = 1 if copies == 1 else 16 if copies <= 16 else _MERGED_AT_ONCE // fewest_rows
     return Tiling(min(power_of_two(rows), _MERGED_AT_ONCE // width), width, 1, False, 1)
-
-
-def _atomics(fused: Fused) -> tuple[str | None, ...]:
-    for operation, dtype in zip(fused.merge_operations, fused.dtypes, strict=True):
-        if operation not in ("add", "maximum", "minimum") or dtype not in (
-            torch.float32,
-            torch.int32,
-            torch.int64,
-        ):
-            raise ValueError(
-                "policy asks for an atomic merge, which only an add, maximum or minimum of float32, int32 "
-                "or int64 has; use atomic=False."
-            )
-    return fused.merge_operations
 
 
 def _notes(fused: Fused, policy: ReducePolicy, tiling: Tiling) -> dict[str, str]:

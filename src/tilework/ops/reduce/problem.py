@@ -10,10 +10,9 @@ from tilework.ops.reduce.fusion import Fused, fuse
 from tilework.ops.reduce.named import NAMES, NEED_AN_ELEMENT, named_reductions
 from tilework.ops.reduce.reduction import trace_reduction
 from tilework.runtime.buffer import Buffer
-from tilework.runtime.checks import FLOATS, check_dtype
+from tilework.runtime.checks import FLOATS, FP8S, INTEGERS, check_dtype
 from tilework.runtime.problem import Problem, result
 
-INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 LONGEST_IN_32_BITS = 2**31 - 2**28  # with room for the furthest that a block steps past the end
 
 
@@ -44,11 +43,7 @@ class ReduceProblem(Problem):
     out_dtype: torch.dtype | None
 
     def __post_init__(self) -> None:
-        check_dtype(
-            "x",
-            self.x.dtype,
-            (*FLOATS, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, *INTEGERS),
-        )
+        check_dtype("x", self.x.dtype, FLOATS + FP8S + INTEGERS)
         if self.out_dtype is not None:
             check_dtype("out_dtype", self.out_dtype, FLOATS + INTEGERS)
         for output in self.out:

@@ -55,6 +55,7 @@ class State(NamedTuple):
 
 def parse_reduction(text: str) -> tuple[State, Program]:
     *steps, finish = map(Program.parse, text.split("|"))
+    finish.check_one_result("finish")
     return State(*steps), finish
 
 
@@ -105,8 +106,6 @@ def trace_reduction(reduction: Reduction, dtype: torch.dtype) -> str:
         return [torch.full_like(x, numbers[part], dtype=dtypes[part]) for part in range(size)]
 
     finish_text = trace(finish, (*dtypes, torch.int64), "finish")
-    if len(_outputs(finish_text)) != 1:
-        raise ValueError("finish returns several tensors; it must return one.")
     identity_text = trace(identity, (torch.int32,), "identity")
     return "|".join([identity_text, map_text, combine_text, merge_text, finish_text])
 

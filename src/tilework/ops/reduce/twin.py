@@ -9,11 +9,11 @@ import torch
 from tilework.ops.reduce.fusion import Fused
 from tilework.ops.reduce.problem import fused_reductions
 from tilework.pointwise import Program
+from tilework.runtime.sizes import CPU_PIECE
 
 Box = list[range]  # a piece of x
 Parts = list[torch.Tensor]
 
-_PIECE = 2**18  # elements: in float32, a few temporaries of this size stay in cache
 _FOLDS: dict[str | None, Callable[..., torch.Tensor]] = {
     "add": lambda part, dims, keepdim: part.sum(dims, keepdim, dtype=part.dtype),
     "maximum": torch.amax,
@@ -42,7 +42,7 @@ def reduce_on_cpu(
         return [[*box[:dim], half, *box[dim + 1 :]] for half in (box[dim][:middle], box[dim][middle:])]
 
     def totals(box: Box) -> Parts:
-        if _size(box, range(x.ndim)) > _PIECE:
+        if _size(box, range(x.ndim)) > CPU_PIECE:
             left, right = map(totals, halves(box, dims))
             return _call(fused.merge, *left, *right)
         piece = x[_slices(box)]
@@ -57,7 +57,7 @@ def reduce_on_cpu(
         # Rows are parted first if that cuts no run of memory short, or if their totals would be large.
         rows = _size(box, kept)
         outermost = max((x.stride(dim) for dim in kept if len(box[dim]) > 1), default=0)
-        if rows > _PIECE // 16 or (rows * count > _PIECE and outermost >= count):
+        if rows > CPU_PIECE // 16 or (rows * count > CPU_PIECE and outermost >= count):
             for half in halves(box, kept):
                 fill(half)
             return

@@ -5,29 +5,16 @@ from typing import Any
 
 import torch
 
+from tilework.ops.routing.defaults import choose_routing_policy
 from tilework.ops.routing.gradients import route_gradients
 from tilework.ops.routing.plan import routing_launches
-from tilework.ops.routing.policy import RoutingPolicy, choose_routing_policy
+from tilework.ops.routing.policy import RoutingPolicy
 from tilework.ops.routing.problem import NumberedRoutingProblem, RoutingProblem
 from tilework.ops.routing.twin import route_and_number_on_cpu, route_on_cpu
 from tilework.runtime.checks import check_type
 from tilework.runtime.gradients import Rule
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, call_on_rows
-
-_GRADIENTS = Rule(route_gradients, results=1)
-_ROUTE = Operator(
-    "route", RoutingProblem, RoutingPolicy, choose_routing_policy, routing_launches, route_on_cpu, _GRADIENTS
-)
-route_and_number = Operator(
-    "route_and_number",
-    NumberedRoutingProblem,
-    RoutingPolicy,
-    choose_routing_policy,
-    routing_launches,
-    route_and_number_on_cpu,
-    _GRADIENTS,
-)
 
 
 def topk_softmax(
@@ -64,12 +51,12 @@ def route(
     enter their weights. With `groups`, only the `keep_groups` groups of consecutive experts whose two best
     scores sum highest are chosen from. `scale` multiplies the weights last.
     """
-    arguments = routing_arguments(logits, k, score, renormalize, bias, groups, keep_groups, scale)
+    arguments = routing_fields(logits, k, score, renormalize, bias, groups, keep_groups, scale)
     weights, ids = call_on_rows(_ROUTE, arguments, logits.shape[:-1], out, policy)
     return weights, ids
 
 
-def routing_arguments(
+def routing_fields(
     logits: torch.Tensor,
     k: int,
     score: str,
@@ -90,3 +77,18 @@ def routing_arguments(
     # The bias only chooses among experts, so no gradient is owed to it.
     bias = None if bias is None else bias.detach()
     return as_rows("logits", logits), k, score, renormalize, bias, groups, keep_groups, scale
+
+
+_GRADIENTS = Rule(route_gradients, results=1)
+_ROUTE = Operator(
+    "route", RoutingProblem, RoutingPolicy, choose_routing_policy, routing_launches, route_on_cpu, _GRADIENTS
+)
+route_and_number = Operator(
+    "route_and_number",
+    NumberedRoutingProblem,
+    RoutingPolicy,
+    choose_routing_policy,
+    routing_launches,
+    route_and_number_on_cpu,
+    _GRADIENTS,
+)

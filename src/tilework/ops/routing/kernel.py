@@ -1,8 +1,9 @@
-"""The routing kernel."""
+"""The routing kernel: a block finds its tokens, the pipeline chooses, and the epilogue weighs."""
 
 import triton
 import triton.language as tl
 
+from tilework.ops.routing.epilogue import weigh
 from tilework.ops.routing.pipeline import Router, RowTiling, select_experts
 from tilework.tile.order import await_previous_kernel
 from tilework.tile.window import Matrix, addresses
@@ -12,10 +13,11 @@ from tilework.tile.window import Matrix, addresses
 def route_block(router: Router, weights_out: Matrix, ids_out: Matrix, tiling: RowTiling) -> tl.tensor:
     """Route this block's tokens, and return their ids [1, rows, slots]."""
     tokens, slots, exists = _routes_of_block(router, tiling)
-    weights, ids = select_experts(router, tokens, tiling)
+    choice = select_experts(router, tiling)
+    weights = weigh(router, choice, tokens, slots)
     tl.store(addresses(weights_out, tokens, slots), weights, exists)
-    tl.store(addresses(ids_out, tokens, slots), ids, exists)
-    return ids
+    tl.store(addresses(ids_out, tokens, slots), choice.ids, exists)
+    return choice.ids
 
 
 @triton.jit

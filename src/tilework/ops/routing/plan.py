@@ -13,7 +13,10 @@ from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div, power_of_two
 from tilework.tile.window import matrix
 
-_LARGEST_TILE = 2**16  # logits; past this, compiling takes minutes
+_REASONS = {
+    "warp_per_row": "a short row reduces inside one warp, with no barrier",
+    "block_per_row": "a long row needs the registers of several warps",
+}
 
 
 def routing_launches(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) -> Iterator[Launch]:
@@ -22,7 +25,7 @@ def routing_launches(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) -
         "top-k",
         routing_kernel,
         ceil_div(problem.tokens, policy.rows),
-        routing_arguments(problem, policy, gpu) | {"numbers": numbers, "OVERLAP": gpu.overlaps_launches},
+        routing_arguments(problem, policy, gpu) | {"numbers": numbers},
         policy.warps,
         overlap=gpu.overlaps_launches,
         notes=routing_notes(problem, policy),
@@ -30,12 +33,9 @@ def routing_launches(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) -
 
 
 def routing_arguments(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) -> dict[str, Any]:
+    policy.check_against(problem, gpu)
     logits, bias = problem.logits, problem.bias
     width = power_of_two(problem.experts)
-    if policy.rows * width > _LARGEST_TILE:
-        raise ValueError(
-            f"policy has {policy.rows} rows; with this many experts, use {_LARGEST_TILE // width}."
-        )
     span = width
     if policy.pipeline == "warp_per_row":
         vector = VECTOR_BYTES // logits.dtype.itemsize
@@ -65,11 +65,7 @@ def routing_arguments(problem: RoutingProblem, policy: RoutingPolicy, gpu: Gpu) 
 
 
 def routing_notes(problem: RoutingProblem, policy: RoutingPolicy) -> dict[str, str]:
-    reason = {
-        "warp_per_row": "a short row reduces inside one warp, with no barrier",
-        "block_per_row": "a long row needs the registers of several warps",
-    }[policy.pipeline]
     return {
-        "pipeline": f"{policy.pipeline}: {reason}",
+        "pipeline": f"{policy.pipeline}: {_REASONS[policy.pipeline]}",
         "tile": f"{policy.rows} tokens x {power_of_two(problem.experts)} experts",
     }

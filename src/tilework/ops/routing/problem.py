@@ -7,10 +7,8 @@ import torch
 
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.checks import FLOATS, INDICES, check_choice, check_dtype, check_range, check_shape
+from tilework.runtime.limits import MOST_EXPERTS, check_count
 from tilework.runtime.problem import Problem, result
-from tilework.runtime.sizes import MOST_NUMBERED
-
-MOST_EXPERTS = 4096  # a row of logits, or a histogram, has to fit in one block's registers
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class RoutingProblem(Problem):
         check_dtype("logits", self.logits.dtype, FLOATS)
         check_range("The number of experts in logits", self.experts, 1, MOST_EXPERTS)
         check_range("k", self.k, 1, self.experts)
-        check_range("The number of routes (tokens times k)", self.tokens * self.k, 0, MOST_NUMBERED)
+        check_count("routes (tokens times k)", self.tokens * self.k)
         check_choice("score", self.score, ("softmax", "sigmoid"))
         if not math.isfinite(self.scale):
             raise ValueError(f"scale is {self.scale}; it must be finite.")

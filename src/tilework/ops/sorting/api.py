@@ -1,18 +1,21 @@
 """`moe_sorting`, and the same sort in vLLM's layout."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from tilework.ops.sorting.defaults import default_policy
 from tilework.ops.sorting.plan import flat_launches, packed_launches
-from tilework.ops.sorting.policy import SortingPolicy, choose_sorting_policy
+from tilework.ops.sorting.policy import SortingPolicy
 from tilework.ops.sorting.problem import FlatProblem, PackedProblem
 from tilework.ops.sorting.twin import flat_sort_on_cpu, packed_sort_on_cpu
 from tilework.runtime.checks import check_shape, check_type
-from tilework.runtime.gpu import Gpu
+from tilework.runtime.errors import KnownAs
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, as_vector
+
+_NAMES = {"out[4]": "zero"}
 
 
 class SortedRoutes(NamedTuple):
@@ -60,7 +63,8 @@ def moe_sorting(
     # An operator that changes a tensor returns none, so the results are made here, in the shapes it gives.
     blanks = _PACKED(*(each.to("meta") if torch.is_tensor(each) else each for each in arguments))
     results = [torch.empty(blank.shape, dtype=blank.dtype, device=ids.device) for blank in blanks]
-    _PACKED(*arguments, policy=policy, out=[*results, _as_matrix(zero)])
+    with KnownAs(_NAMES):
+        _PACKED(*arguments, policy=policy, out=[*results, _as_matrix(zero)])
     return SortedRoutes(*results)
 
 
@@ -72,9 +76,7 @@ def _as_matrix(zero: torch.Tensor) -> torch.Tensor:
     return zero.view(zero.shape[0], math.prod(zero.shape[1:]))
 
 
-def _choose(problem: Any, gpu: Gpu) -> SortingPolicy:
-    return choose_sorting_policy(problem.sort, gpu)
-
-
-_PACKED = Operator("moe_sorting", PackedProblem, SortingPolicy, _choose, packed_launches, packed_sort_on_cpu)
-sort_flat = Operator("moe_align", FlatProblem, SortingPolicy, _choose, flat_launches, flat_sort_on_cpu)
+_PACKED = Operator(
+    "moe_sorting", PackedProblem, SortingPolicy, default_policy, packed_launches, packed_sort_on_cpu
+)
+sort_flat = Operator("moe_align", FlatProblem, SortingPolicy, default_policy, flat_launches, flat_sort_on_cpu)

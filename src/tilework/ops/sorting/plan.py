@@ -16,7 +16,7 @@ from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div, power_of_two
-from tilework.tile.fill import region, tiles_in
+from tilework.tile.fill import blocks_to_clear, region
 from tilework.tile.table import tile_table
 from tilework.tile.window import matrix
 
@@ -72,8 +72,7 @@ def sorting_arguments(sort: Sort, policy: SortingPolicy) -> dict[str, Any]:
 
 def counting_launches(sort: Sort, policy: SortingPolicy, gpu: Gpu) -> Iterator[Launch]:
     if policy.pipeline != "recount":
-        overlap = gpu.overlaps_launches
-        arguments = sorting_arguments(sort, policy) | {"OVERLAP": overlap}
+        arguments, overlap = sorting_arguments(sort, policy), gpu.overlaps_launches
         blocks = ceil_div(sort.routes, policy.chunk)
         yield Launch("count routes", count_kernel, blocks, arguments, policy.warps, overlap=overlap)
 
@@ -85,16 +84,11 @@ def placing_launches(
     arguments = sorting_arguments(sort, policy)
     overlap = gpu.overlaps_launches
     if policy.pipeline == "read_scan":
-        tile = {"ROWS": _SCAN_ROWS, "BINS": _SCAN_BINS, "OVERLAP": overlap}
+        tile = {"ROWS": _SCAN_ROWS, "BINS": _SCAN_BINS}
         yield Launch(
             "scan counts", scan_kernel, sort.bins // _SCAN_BINS, arguments | tile, 8, overlap=overlap
         )
-    parts = {
-        "layout": layout,
-        "PIPELINE": PIPELINES[policy.pipeline],
-        "EPILOGUE": epilogue,
-        "OVERLAP": overlap,
-    }
+    parts = {"layout": layout, "PIPELINE": PIPELINES[policy.pipeline], "EPILOGUE": epilogue}
     yield Launch(
         "place routes",
         place_kernel,
@@ -139,7 +133,7 @@ def _padded_launches(
 ) -> Iterator[Launch]:
     finishers = min(ceil_div(sort.experts * layout.block_width, FILLED_AT_ONCE.value), gpu.processors)
     area = region(zero) if zero is not None and zero.numel else None
-    clearers = min(tiles_in(area), 4 * gpu.processors) if area else 0
+    clearers = blocks_to_clear(area, gpu) if area else 0
     yield from counting_launches(sort, policy, gpu)
     *scans, place = placing_launches(sort, policy, gpu, layout, write_padded)
     spare_work = {"FINISH": finish_padded, "finishers": Varying(finishers), "zero": area}

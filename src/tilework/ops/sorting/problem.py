@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from tilework.ops.routing.problem import MOST_EXPERTS
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.checks import FLOATS, INDICES, check_dtype, check_range, check_shape
+from tilework.runtime.limits import MOST_EXPERTS, MOST_NUMBERED, check_count
 from tilework.runtime.problem import Problem, result
-from tilework.runtime.sizes import MOST_NUMBERED, ceil_div, power_of_two
+from tilework.runtime.sizes import ceil_div, power_of_two
 
 _LARGEST_BLOCK = 4096
 
@@ -27,7 +27,7 @@ class Sort:
         check_shape("ids", self.ids, ("tokens", "k"))
         check_dtype("ids", self.ids.dtype, INDICES)
         check_range("The number of experts", self.experts, 1, MOST_EXPERTS)
-        check_range("The number of routes (tokens times k)", self.routes, 0, MOST_NUMBERED)
+        check_count("routes (tokens times k)", self.routes)
         if self.enabled is not None:
             check_shape("expert_mask", self.enabled, (self.experts,))
             check_dtype("expert_mask", self.enabled.dtype, (torch.bool, torch.uint8, *INDICES))
@@ -127,4 +127,4 @@ class FlatProblem(Problem):
 
 def _check_padding(sort: Sort, block_size: int) -> None:
     check_range("block_size", block_size, 1, _LARGEST_BLOCK)
-    check_range("The padded number of routes", sort.routes + sort.experts * block_size, 0, MOST_NUMBERED)
+    check_count("routes with their padding", sort.routes + sort.experts * block_size)

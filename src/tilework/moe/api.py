@@ -13,26 +13,13 @@ from tilework.moe.policy import MoePolicy
 from tilework.moe.problem import GivenRoutesProblem, LogitsProblem
 from tilework.moe.twin import fused_moe_on_cpu, moe_layer_on_cpu
 from tilework.moe.weights import ExpertWeights, unstacked
-from tilework.ops.routing.api import routing_arguments
+from tilework.ops.routing.api import routing_fields
 from tilework.runtime.checks import check_shape, check_type
 from tilework.runtime.gradients import Rule, autocast_dtype, wants_gradients
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, as_vector
 
 _NO_SHARED = unstacked(None)
-_GRADIENTS = Rule(layer_gradients, results=1)
-_FUSED_MOE = Operator(
-    "fused_moe",
-    GivenRoutesProblem,
-    MoePolicy,
-    choose_moe_policy,
-    layer_launches,
-    fused_moe_on_cpu,
-    _GRADIENTS,
-)
-_MOE_LAYER = Operator(
-    "moe_layer", LogitsProblem, MoePolicy, choose_moe_policy, layer_launches, moe_layer_on_cpu, _GRADIENTS
-)
 
 
 def fused_moe(
@@ -124,7 +111,7 @@ def moe_layer(
 ) -> torch.Tensor:
     """`fused_moe(x, experts, *route(logits, k, ...))`, with the routing fused into the sort."""
     traced = _traced(experts, shared, x, logits)
-    routing = routing_arguments(logits, k, score, renormalize, bias, groups, keep_groups, scale)
+    routing = routing_fields(logits, k, score, renormalize, bias, groups, keep_groups, scale)
     arguments = (*_layer_arguments(x, traced, shared, expert_mask, batch_invariant), *routing)
     check_shape("logits", logits, (*x.shape[:-1], "experts"))
     return _like(x, _MOE_LAYER(*arguments, policy=policy)[0])
@@ -164,3 +151,18 @@ def _layer_arguments(
         traced = shared.traced()._replace(derivative=shared.traced_derivative() if experts.derivative else "")
         shared_fields = unstacked(traced.cast(lower) if lower else traced)
     return rows, *experts, *shared_fields, as_vector("expert_mask", expert_mask), batch_invariant
+
+
+_GRADIENTS = Rule(layer_gradients, results=1)
+_FUSED_MOE = Operator(
+    "fused_moe",
+    GivenRoutesProblem,
+    MoePolicy,
+    choose_moe_policy,
+    layer_launches,
+    fused_moe_on_cpu,
+    _GRADIENTS,
+)
+_MOE_LAYER = Operator(
+    "moe_layer", LogitsProblem, MoePolicy, choose_moe_policy, layer_launches, moe_layer_on_cpu, _GRADIENTS
+)
