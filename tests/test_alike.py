@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tilework.compat import aiter, vllm
 ROLES = ("api", "problem", "policy", "defaults", "plan", "kernel", "pipeline", "epilogue", "twin")
 X, IDS = torch.zeros(4, 4096), torch.zeros(4, 2, dtype=torch.int32)
 WEIGHTS, W1, W2 = IDS.float(), torch.zeros(3, 16, 4096), torch.zeros(3, 4096, 8)
+SCALED = SimpleNamespace(quant_dtype=None, w2_scale=torch.ones(3, 4096))
 CALLS = {
     "routing": (tw.topk_softmax, X, 2),
     "sorting": (tw.moe_sorting, IDS, WEIGHTS, 3),
@@ -61,7 +63,30 @@ def test_a_policy_that_does_not_suit_the_call_is_refused_before_compiling(operat
     [
         (lambda: tw.gemm(X, X.T, out=torch.zeros(4, 5)), r"out has shape \[4, 5\]"),
         (lambda: tw.gemm(X, X.T, out=X[:, :4]), "out shares memory with a;"),
-        (lambda: tw.grouped_gemm([X], [X.T], out=[torch.zeros(4, 5)]), "out has shape"),
+        (lambda: tw.gemm(X[None], X.T, out=torch.zeros(1, 4, 5)), r"out has shape \[1, 4, 5\].*\[1, 4, 4\]"),
+        (lambda: tw.topk_softmax(X[None], 3, out=(WEIGHTS[None], IDS[None])), r"out\[0\] .*\[1, 4, 3\]"),
+        (
+            lambda: tw.grouped_gemm([X, X], [X.T, X.T], out=[torch.zeros(4, 4), torch.zeros(4, 5)]),
+            r"out\[1\] has shape",
+        ),
+        (lambda: tw.moe_sorting(IDS, WEIGHTS, 3, zero=X.to("meta")), "zero is on meta and ids on cpu"),
+        (
+            lambda: vllm.fused_experts(X, W1.to("meta"), W2, WEIGHTS, IDS),
+            "w1 is on meta and hidden_states on cpu",
+        ),
+        (
+            lambda: vllm.moe_align_block_size(IDS, 4, 3, IDS[:3, 0].to("meta")),
+            "expert_map is on meta and topk_ids on cpu",
+        ),
+        (
+            lambda: vllm.fused_experts(X, W1, W2, WEIGHTS, IDS, quant_config=SCALED),
+            "quant_config.w2_scale is given, but w2 is float32, not 8-bit; multiply it into w2",
+        ),
+        (
+            lambda: aiter.moe_sorting(IDS, WEIGHTS.to("meta"), 3, 8, torch.half),
+            "topk_weights is on meta and topk_ids on cpu",
+        ),
+        (lambda: aiter.moe_sorting(IDS, WEIGHTS, 3, 8, torch.cfloat), "moe_buf is complex"),
         (lambda: tw.moe_sorting(IDS, WEIGHTS, 3, zero=WEIGHTS), "zero shares memory with weights"),
         (lambda: vllm.fused_topk(X, X, 0, True), "topk is 0"),
         (lambda: vllm.fused_topk(X, X.long(), 1, True), "gating_output is int64"),

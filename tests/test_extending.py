@@ -60,6 +60,13 @@ def test_a_kernel_that_would_not_wait_may_not_overlap():
         extend.Launch("norm", kernel, 1, {}, overlap=True)
 
 
+def test_a_launch_passes_each_parameter_but_overlap():
+    with pytest.raises(ValueError, match="arguments holds OVERLAP"):
+        extend.Launch("norm", kernel, 1, {"OVERLAP": 3})
+    with pytest.raises(ValueError, match="arguments lacks gain;"):
+        extend.Launch("norm", kernel, 1, {"x": 1})
+
+
 def policy(pipeline, epilogue):
     stock = Path("pointer" if pipeline == "serpentine" else pipeline).policy(torch.float16)
     return replace(stock, pipeline=pipeline, epilogue=epilogue)

@@ -8,10 +8,10 @@ from tilework.ops.gemm.parts import (
 )
 from tilework.ops.gemm.pipeline import load_a, load_b
 from tilework.runtime.buffer import Buffer
+from tilework.runtime.checked import Operator
 from tilework.runtime.checks import FLOATS, check_dtype, check_range, check_shape
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
-from tilework.runtime.operator import Operator
 from tilework.runtime.policy import Policy
 from tilework.runtime.problem import Problem, result
 from tilework.tile.order import await_previous_kernel

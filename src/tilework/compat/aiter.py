@@ -21,7 +21,12 @@ from tilework.runtime.checks import (
 from tilework.runtime.errors import KnownAs
 
 _DISPATCH = {0: None, 1: SortingPolicy("recount", 128, 4), 2: SortingPolicy("read_scan", 128, 4)}
-_SORTING_NAMES = {"ids": "topk_ids", "weights": "topk_weights", "num_tokens": "num_local_tokens"}
+_SORTING_NAMES = {
+    "ids": "topk_ids",
+    "weights": "topk_weights",
+    "num_tokens": "num_local_tokens",
+    "zero": "moe_buf",
+}
 _TOPK_OUTPUTS = ("topk_weights", "topk_indices", "token_expert_indices")
 _TOPK_NAMES = {"logits": "gating_output", "renormalize": "need_renorm"} | {
     f"out[{place}]": name for place, name in enumerate(_TOPK_OUTPUTS)

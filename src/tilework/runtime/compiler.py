@@ -79,7 +79,8 @@ def like(group: tuple[Any, ...], parts: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _marked(value: Any, annotation: object) -> Any:
-    if annotation is tl.constexpr or value is None or isinstance(value, bool | str) or callable(value):
+    is_marked = "constexpr" in str(annotation)  # under `from __future__ import annotations`, it is only text
+    if is_marked or value is None or isinstance(value, bool | str) or callable(value):
         return tl.constexpr(value)
     if isinstance(value, tuple):
         annotations = getattr(type(value), "__annotations__", {})

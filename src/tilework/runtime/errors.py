@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 
 # A word with an underscore or an index is always a name. One such as "down" is, only where checks put names.
-_NAME = re.compile(r"(?<![\w.])(?:\w+\[\d+\]|\w+_\w+|(?:^|(?<=with )|(?<= in ))\w+)")
+_NAME = re.compile(
+    r"(?<![\w.])(?:\w+\[\d+\]|\w+_\w+|(?:^|(?<=with )|(?<= in )|(?<= (?:and|but) )|(?<= into ))\w+)"
+)
 
 
 class TraceError(ValueError):

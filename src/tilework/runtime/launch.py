@@ -45,6 +45,13 @@ class Launch:
                 f"overlap is True, but the kernel of {self.name} would not wait for its inputs; give it a "
                 "parameter OVERLAP, and call await_previous_kernel(OVERLAP) first."
             )
+        if "OVERLAP" in self.arguments:
+            raise ValueError("arguments holds OVERLAP, which `overlap` fills; give yours another name.")
+        for name in self.kernel.arg_names:
+            if name not in self.arguments and name != "OVERLAP":
+                raise ValueError(
+                    f"arguments lacks {name}; pass every parameter of the kernel of {self.name}."
+                )
 
     def buffers(self) -> list[Buffer]:
         return buffers_in(tuple(self.arguments.values()))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 
@@ -41,11 +41,7 @@ OPERATORS: dict[Any, "Operator"] = {}  # by each of their torch.library operator
 
 
 class Operator:
-    """Registers `space::name`, which returns new tensors, and `space::name_into`, which fills `out`.
-
-    `choose(problem, gpu)` gives the default Policy and `launches(problem, policy, gpu)` what to launch.
-    `twin(out, **arguments)` fills `out` on the CPU. Without `gradients`, a backward pass raises.
-    """
+    """Takes its arguments by position, and trusts their types. `checked.Operator` documents the parts."""
 
     def __init__(
         self,
@@ -58,23 +54,29 @@ class Operator:
         gradients: Rule | None = None,
     ) -> None:
         self.namespace, _, self.name = (name if "::" in name else f"tilework::{name}").partition("::")
+        if any((each.namespace, each.name) == (self.namespace, self.name) for each in OPERATORS.values()):
+            raise ValueError(f"name is {name!r}, which is taken; choose another, or restart Python.")
         self.problem_type, self.policy_type = problem, policy
-        for field in dataclasses.fields(problem):
-            if field.type not in _SCHEMA_TYPES:
-                raise TypeError(
-                    f"{problem.__name__}.{field.name} is annotated {field.type!r}; "
-                    "use Buffer, Buffer | None, tuple[Buffer, ...], int, float, bool, str or torch.dtype."
-                )
         self._choose, self._launches, self._twin = choose, launches, twin
         self._prepare = functools.lru_cache(_CACHED_CALLS)(self._prepare_anew)
-        self._fields = [(field.name, _SCHEMA_TYPES[field.type]) for field in dataclasses.fields(problem)]
+        self._read_fields(problem)
+        self._register(gradients)
+
+    def _read_fields(self, problem: type[Problem]) -> None:
+        annotations, self._fields = get_type_hints(problem), []
+        for field in dataclasses.fields(problem):
+            if (annotation := annotations[field.name]) not in _SCHEMA_TYPES:
+                raise TypeError(
+                    f"{problem.__name__}.{field.name} is annotated {annotation!r}; "
+                    "use Buffer, Buffer | None, tuple[Buffer, ...], int, float, bool, str or torch.dtype."
+                )
+            self._fields.append((field.name, _SCHEMA_TYPES[annotation]))
         self._names = [name for name, _ in self._fields[1:]]  # all but `out`
         self._compound_fields = [
             (place, name, kind)
             for place, (name, kind) in enumerate(self._fields)
             if kind.startswith("Tensor") or kind == "int[]"
         ]
-        self._register(gradients)
 
     def __call__(self, *arguments: Any, policy: Policy | None = None, out: Tensors = ()) -> Tensors:
         """`arguments` follow the Problem's fields."""

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any, Self, get_args
+from typing import Any, Self, get_args, get_type_hints
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Policy:
     @classmethod
     def from_text(cls, text: str) -> Self:
         values = json.loads(text)
-        for each in dataclasses.fields(cls):
-            kind, *_ = get_args(each.type) or (each.type,)  # `X | None` holds an X
-            if issubclass(kind, Policy) and values[each.name] is not None:
-                values[each.name] = kind.from_text(values[each.name])
+        for name, annotation in get_type_hints(cls).items():
+            kind, *_ = get_args(annotation) or (annotation,)  # `X | None` holds an X
+            if isinstance(kind, type) and issubclass(kind, Policy) and values.get(name) is not None:
+                values[name] = kind.from_text(values[name])
         return cls(**values)
 
     def _values(self) -> dict[str, Any]:

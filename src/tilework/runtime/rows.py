@@ -40,7 +40,12 @@ def call_on_rows(
     check_output_types(out)
     rows = [as_rows(f"out[{place}]", each) for place, each in enumerate(out)]
     check_outputs(out, [(*batch, "columns")] * len(out))
-    fill_through(operator, arguments, out, rows, policy)
+    try:
+        fill_through(operator, arguments, out, rows, policy)
+    except ValueError:  # if a width is at fault, report the caller's shapes, not the merged ones
+        expected = operator.problem((), "", *arguments).results()
+        check_outputs(out, [(*batch, each.shape[-1]) for each in expected])
+        raise
     return out
 
 

@@ -163,8 +163,8 @@ def _multiply_lists(
         return _multiply(_GEMM, lefts[group], b[group], None, epilogue, own, gated, *scaled)
 
     if out is not None:
-        for group in range(len(b)):
-            with KnownAs(_NAMES):  # a later group's bad argument must not leave earlier outputs changed
+        for group in range(len(b)):  # a later group's bad argument must not leave earlier outputs changed
+            with KnownAs(dict.fromkeys(("out", "out[0]"), f"out[{group}]")):
                 rehearse(run, group)
         scales = {"a_scale": a_scales, "b_scale": b_scales}
         _check_apart({"out": outs, "a": lefts, "b": b, **scales}, by_operand)

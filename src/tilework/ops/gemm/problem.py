@@ -57,7 +57,7 @@ class GemmProblem(Problem):
         groups = () if self.offsets is None else ("groups",)
         check_shape("b", self.b, (*groups, self.a.shape[1], "columns"))
         for name, size in (("rows", self.a.shape[0]), ("columns", self.b.shape[-1])):
-            check_count(f"{name}", size)
+            check_count(name, size)
         deepest = DEEPEST_INT8 if self.a.dtype == torch.int8 else MOST_NUMBERED
         check_range(f"The depth of a {dtype_name(self.a.dtype)} product", self.a.shape[1], 0, deepest)
         self._check_dtypes()

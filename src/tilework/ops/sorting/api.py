@@ -12,10 +12,11 @@ from tilework.ops.sorting.problem import FlatProblem, PackedProblem
 from tilework.ops.sorting.twin import flat_sort_on_cpu, packed_sort_on_cpu
 from tilework.runtime.checks import check_shape, check_type
 from tilework.runtime.errors import KnownAs
+from tilework.runtime.gradients import wants_gradients
 from tilework.runtime.operator import Operator
 from tilework.runtime.rows import as_rows, as_vector
 
-_NAMES = {"out[4]": "zero"}
+_NAMES = {"out[0]": "ids", "out[4]": "zero"}  # the first output is made on the device of ids
 
 
 class SortedRoutes(NamedTuple):
@@ -58,8 +59,9 @@ def moe_sorting(
     if zero is None:
         return SortedRoutes(*_PACKED(*arguments, policy=policy))
 
-    if torch.is_grad_enabled() and (weights.requires_grad or zero.requires_grad):
-        raise ValueError("zero= cannot record gradients, and weights or zero requires them; detach it.")
+    for name, tensor in (("weights", weights), ("zero", zero)):
+        if wants_gradients(tensor):
+            raise ValueError(f"{name} requires gradients, which a sort with zero cannot record; detach it.")
     # An operator that changes a tensor returns none, so the results are made here, in the shapes it gives.
     blanks = _PACKED(*(each.to("meta") if torch.is_tensor(each) else each for each in arguments))
     results = [torch.empty(blank.shape, dtype=blank.dtype, device=ids.device) for blank in blanks]
