@@ -9,6 +9,7 @@ import oracles
 import tilework as tw
 from moe.layers import assert_close_in_eight_bits, eight_bit, random_experts, random_tokens
 from support import assert_rows_close, dirty_memory
+from tilework.moe import one_token
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
@@ -44,6 +45,25 @@ def test_a_cpu_decodes_int8_as_it_runs_a_batch(dtype, smooth, keywords):
     alone = torch.stack([tw.moe_layer(row, each, experts, 3) for row, each in zip(x, logits, strict=True)])
     torch.testing.assert_close(alone, tw.moe_layer(x, logits, experts, 3), equal_nan=True)
     assert alone.isnan().all(1).tolist() == [False, False, True, True, False, False]
+
+
+@pytest.mark.parametrize("smooth", [None, "shared", "expert"])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(1040, 48), (64, 37), (37, 64)])
+def test_a_cpu_with_only_avx2_decodes_int8_through_bf16_sums(monkeypatch, smooth, hidden, intermediate):
+    experts = eight_bit(5, hidden, intermediate, torch.int8, "cpu", "column", smooth, biases=True)
+    x, logits = random_tokens(9, experts, torch.bfloat16)
+    x[0, 3], x[1, 0], x[2] = torch.nan, torch.inf, 0
+
+    def decode(only_avx2, x):
+        monkeypatch.setattr(one_token, "_HAS_ONLY_AVX2", only_avx2)
+        return torch.stack([tw.moe_layer(row, each, experts, 3) for row, each in zip(x, logits, strict=True)])
+
+    out = decode(True, x)
+    assert out[:2].isnan().all() and not torch.equal(out[2:], decode(False, x)[2:])
+    assert_close_in_eight_bits(
+        out[2:], oracles.moe(x[2:], experts, *oracles.route(logits[2:], 3)), torch.int8
+    )
+    assert torch.equal(decode(True, x.float())[2:], decode(False, x.float())[2:])
 
 
 def test_one_token_takes_three_launches_and_more_must_be_sorted():

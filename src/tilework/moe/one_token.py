@@ -2,7 +2,7 @@
 
 Each expert's weights flush the processor's caches, so whatever runs between the matmuls runs cold. There a
 small PyTorch call costs about 25 us, and the general twin spends longer in those than in its matmuls. NumPy's
-cost a third as much. The arithmetic is the same, step for step.
+cost a third as much. The arithmetic is the same, step for step, except in `_rounded_sums`.
 """
 
 from typing import cast
@@ -11,9 +11,12 @@ import numpy
 import torch
 
 from tilework.moe.weights import ExpertWeights, Projection
-from tilework.ops.gemm.twin import unpair
+from tilework.ops.gemm.twin import HAS_INT8_DOT, unpair
 from tilework.ops.quant.problem import LARGEST_CODES, SMALLEST_SCALE
 from tilework.pointwise import Program
+
+_HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2" and not HAS_INT8_DOT
+_VECTOR = 16  # `_weight_int8pack_mm` reads whole vectors of up to so many, even past a row's end
 
 
 def suits(experts: ExpertWeights) -> bool:
@@ -28,35 +31,51 @@ def sum_routes(
     x: torch.Tensor, experts: ExpertWeights, weights: torch.Tensor, chosen: list[int]
 ) -> torch.Tensor:
     """For `x` [1, hidden] and `weights` [1, k], in float32. Every chosen expert exists."""
-    ids = numpy.array(chosen)
+    ids, may_round = numpy.array(chosen), _HAS_ONLY_AVX2 and x.dtype == torch.bfloat16
     with numpy.errstate(all="ignore"):  # as in PyTorch
         inputs = _array(x)
         if experts.gate_up_smooth is not None:
             inputs = inputs * _by_route(experts.gate_up_smooth, ids)
-        projected = _project(inputs, experts.first, chosen, ids)
+        projected = _project(inputs, experts.first, chosen, ids, may_round)
         parts = [torch.from_numpy(part) for part in unpair(projected, experts.pairing)]
         activations = Program.parse(experts.activation)(*parts)
         if experts.down_smooth is not None:
             activations = torch.from_numpy(_array(activations) * _by_route(experts.down_smooth, ids))
-        outputs = _project(_array(activations.to(x.dtype)), experts.second, chosen, ids)
+        outputs = _project(_array(activations.to(x.dtype)), experts.second, chosen, ids, may_round)
         return torch.from_numpy((outputs * _array(weights).T).sum(0, keepdims=True))
 
 
 def _project(
-    inputs: numpy.ndarray, projection: Projection, chosen: list[int], ids: numpy.ndarray
+    inputs: numpy.ndarray, projection: Projection, chosen: list[int], ids: numpy.ndarray, may_round: bool
 ) -> numpy.ndarray:
     """`inputs` has a row for each route, or one for all."""
     weight, bias = projection.weight, projection.bias
     codes, scales = _quantize(inputs)
+    sums = _rounded_sums if may_round and codes.shape[1] % _VECTOR == 0 else _exact_sums
+    projected = sums(codes, weight, chosen) * scales
+    projected *= _by_route(cast(torch.Tensor, projection.scale), ids).reshape(projected.shape)
+    return projected if bias is None else projected + _by_route(bias, ids)
+
+
+def _exact_sums(codes: numpy.ndarray, weight: torch.Tensor, chosen: list[int]) -> numpy.ndarray:
     columns = [torch.from_numpy(column) for column in codes.reshape(*codes.shape, 1)]
     # With the weight on the left, oneDNN reads it up to a third faster.
     sums = [
         torch._int_mm(weight[expert], columns[route % len(columns)]).numpy()
         for route, expert in enumerate(chosen)
     ]
-    projected = numpy.concatenate(sums, dtype=numpy.float32).reshape(len(chosen), -1) * scales
-    projected *= _by_route(cast(torch.Tensor, projection.scale), ids).reshape(projected.shape)
-    return projected if bias is None else projected + _by_route(bias, ids)
+    return numpy.concatenate(sums, dtype=numpy.float32).reshape(len(chosen), -1)
+
+
+def _rounded_sums(codes: numpy.ndarray, weight: torch.Tensor, chosen: list[int]) -> numpy.ndarray:
+    """Rounded to bf16, as those of bf16 experts are. With AVX2 alone, this takes a third of the time."""
+    rows = torch.from_numpy(codes).bfloat16().split(1)
+    ones = torch.ones(weight.shape[1], dtype=torch.bfloat16)
+    sums = [
+        torch._weight_int8pack_mm(rows[route % len(rows)], weight[expert], ones)
+        for route, expert in enumerate(chosen)
+    ]
+    return _array(torch.cat(sums))
 
 
 def _quantize(values: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:

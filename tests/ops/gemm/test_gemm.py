@@ -146,6 +146,16 @@ def test_bare_int8_is_exact(device, path, column_major):
     assert out.dtype == torch.int32 and torch.equal(out.double(), exact(a, b))
 
 
+@pytest.mark.parametrize("has_int8_dot", [True, False])
+@pytest.mark.parametrize("depth", [0, 1, 1024, 1025, 5001])
+def test_int8_is_exact_on_a_cpu_with_or_without_int8_instructions(monkeypatch, has_int8_dot, depth):
+    monkeypatch.setattr("tilework.ops.gemm.twin.HAS_INT8_DOT", has_int8_dot)
+    a, b = factors(9, 20, depth, torch.int8, "cpu")
+    a[0], a[1], b[:, 0], b[:, 1] = -128, 127, -128, 127
+    with torch.autocast("cpu"):
+        assert torch.equal(tw.gemm(a, b).double(), exact(a, b))
+
+
 @every_path
 @pytest.mark.parametrize("factor_dtype", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_scales(device, path, factor_dtype):

@@ -11,15 +11,29 @@ from tilework.pointwise import Program
 
 _Matrix = TypeVar("_Matrix", torch.Tensor, numpy.ndarray)
 
+# Without these instructions `_int_mm` is a scalar loop: 30 times slower than float32 at 256 rows, level at 4.
+HAS_INT8_DOT = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+_FEW_ROWS = 4
+_EXACT_DEPTH = 2**24 // 128**2  # so many products of int8 sum exactly in float32
+
 
 def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """The accumulator of a @ b. For speed, that of bf16 factors is rounded to bf16."""
     if a.dtype == torch.int8:
-        depth = b.shape[0]
-        return torch._int_mm(_row_major(a), b if depth > 1 and b.stride() == (1, depth) else _row_major(b))
+        return _multiply_int8(a, b)
     if a.dtype != torch.bfloat16:
         a, b = a.float(), b.float()
     return torch.mm(a, b)
+
+
+def _multiply_int8(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if HAS_INT8_DOT or len(a) <= _FEW_ROWS:
+        depth = b.shape[0]
+        return torch._int_mm(_row_major(a), b if depth > 1 and b.stride() == (1, depth) else _row_major(b))
+    total = torch.zeros(len(a), b.shape[1], dtype=torch.int32)
+    for left, right in zip(a.split(_EXACT_DEPTH, 1), b.split(_EXACT_DEPTH), strict=True):
+        total += torch.mm(left.float(), right.float()).int()
+    return total
 
 
 def _row_major(matrix: torch.Tensor) -> torch.Tensor:
