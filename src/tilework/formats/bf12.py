@@ -49,7 +49,7 @@ def _values(words: tl.tensor) -> tl.tensor:
 def decode_bf12(planes: tl.tuple, entries: None, DTYPE: tl.constexpr, CAPABILITY: tl.constexpr) -> tl.tensor:
     a, b, c = planes
     if CAPABILITY >= 90:
-        factor = tl.full((1, 1), 2.0**_RAISED, tl.bfloat16)
+        factor = tl.cast(2.0**_RAISED, tl.bfloat16)
         first = tl.inline_asm_elementwise(_OWN, "=r,r,r", [a, factor], tl.bfloat16, True, 2)
         second = tl.inline_asm_elementwise(_OWN, "=r,r,r", [b, factor], tl.bfloat16, True, 2)
         third = tl.inline_asm_elementwise(_OWN, "=r,r,r", [c, factor], tl.bfloat16, True, 2)

@@ -72,6 +72,20 @@ class Scaling(NamedTuple):
     outputs: int  # in a block
 
 
+class Fragments(NamedTuple):
+    """A faster way to decode 4-bit codes on Hopper, straight into the registers that wgmma reads.
+
+    `decode(words, byte, entries, dtype)` is elementwise PTX. For 16-bit activations, each two neighbouring
+    weights share an int32 of `words`, and `byte` says which of its bytes holds their codes. For fp8, each four
+    share an int16. `prepare(values, dtype)` turns a step of the Decoding's table, [outputs, groups], into a
+    tuple of the 16-bit `entries` and, for fp8, a scale [outputs, 1] for the step's sum.
+    """
+
+    decode: Any
+    prepare: Any
+    factor: float = 1  # the weights come out too small by this power of two
+
+
 class Decoding(NamedTuple):
     """How a kernel turns a tile of codes into weights that it can multiply.
 
@@ -87,6 +101,7 @@ class Decoding(NamedTuple):
     one_a_step: bool = False  # no step spans two groups, since `Scaling` has the same ones
     # If a row is three planes, each with a word for every four inputs: how many inputs are not padding.
     inputs_in_planes: int | None = None
+    fragments: tuple[tuple[torch.dtype, Fragments], ...] = ()  # by the activations' dtype
 
 
 class Scheme(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilework.formats import four_bits
+from tilework.formats import four_bits, fp4_fragments
 from tilework.formats.format import Decoding, Packed, Scaling, Scheme
 from tilework.formats.four_bits import halves, spread
 from tilework.formats.fp8 import E4M3, Fp8, decode_e4m3
@@ -57,6 +57,7 @@ def decode_nvfp4(
 class Fp4(four_bits.FourBits):
     group_size: int
     decoder: Any
+    fragments: Any
 
     def held(self, weight: Packed) -> Packed:
         return weight._replace(group_size=weight.group_size or self.group_size)
@@ -78,7 +79,8 @@ class Fp4(four_bits.FourBits):
 
     def for_kernel(self, weight: Packed) -> tuple[Buffer, Decoding]:
         scale: Any = weight.scale
-        return weight.codes, Decoding(self.decoder, 2, replace(scale, dtype=torch.uint8), self.group_size)
+        table = replace(scale, dtype=torch.uint8)
+        return weight.codes, Decoding(self.decoder, 2, table, self.group_size, fragments=self.fragments)
 
     def _check_group_size(self, name: str, given: int | None) -> None:
         if given not in (None, self.group_size):
@@ -97,7 +99,7 @@ class Mxfp4(Fp4):
     """A weight is `code * 2^(scale - 127)`. Activations may be quantised to fp8, with one scale a token."""
 
     name, scale_dtypes, group_size, decoder = "mxfp4", (torch.uint8,), 32, staticmethod(decode_mxfp4)
-    dtypes = Fp8.dtypes
+    dtypes, fragments = Fp8.dtypes, fp4_fragments.MXFP4
     schemes = {"mxfp4": Scheme("mxfp4"), "mxfp4-fp8": Scheme("mxfp4", E4M3)}  # noqa: RUF012
 
     def held(self, weight: Packed) -> Packed:
@@ -127,7 +129,7 @@ class Nvfp4(Fp4):
     """A weight is `code * scale * global_scale`. The last waits for the epilogue."""
 
     name, scale_dtypes, group_size, decoder = "nvfp4", (E4M3,), 16, staticmethod(decode_nvfp4)
-    extras = ("global_scale",)
+    extras, fragments = ("global_scale",), fp4_fragments.NVFP4
     schemes = {"nvfp4": Scheme("nvfp4")}  # noqa: RUF012
 
     def held(self, weight: Packed) -> Packed:

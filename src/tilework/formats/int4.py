@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 
 from tilework.formats import four_bits
-from tilework.formats.format import Decoding, Packed, Scaling, Scheme
+from tilework.formats.format import Decoding, Fragments, Packed, Scaling, Scheme
 from tilework.formats.four_bits import halves, spread
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.checks import FLOATS, check_dtype, check_shape
 
 _GROUP_SIZE = 128
+# Codes are chosen for the rounded scale, so its few bits lose nothing. In fp32, scales are 6% of the bytes.
+_SCALE_DTYPE = torch.bfloat16
 _MIDDLE = tl.constexpr(8)  # the zero point of a symmetric weight
 _HIGHEST_ZERO = 16  # GPTQ stores a zero point less one, in 4 bits
 # Shares of a group's range to try. Clipping its extremes gives all its other weights finer steps.
@@ -33,6 +35,35 @@ def decode_int4(
         return (raised - tl.full((1, 1), BASE + _MIDDLE, NARROW)).to(DTYPE)
     else:
         return (raised - (zero.to(tl.float32) + BASE).to(NARROW)).to(DTYPE)
+
+
+# prmt copies the lane's byte to both halves, and each keeps one nibble. As subnormals they are proportional
+# to the codes, the upper one 16 times as much, so a single fma scales both and subtracts the zero point.
+_PAIR = """{{ .reg .b32 codes, raise; prmt.b32 codes, $1, 0, $3; and.b32 codes, codes, 0x00f0000f;
+    mov.b32 raise, {raise_by}; fma.rn.{type}x2 $0, codes, raise, $5; }}"""
+_BF16_PAIR = tl.constexpr(_PAIR.format(type="bf16", raise_by="0x7b807d80"))  # 2^120 and 2^124
+_FP16_PAIR = tl.constexpr(_PAIR.format(type="f16", raise_by="0x68007800"))  # 2^11 and 2^15
+_STEP = tl.constexpr(2.0**-9)  # what a code's lowest bit is then worth
+
+
+@triton.jit
+def _addends(zero: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor]:
+    return ((zero.to(tl.float32) * -_STEP).to(DTYPE),)
+
+
+@triton.jit
+def _fragment(words: tl.tensor, byte: tl.tensor, addends: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if addends is None:
+        # An fma takes one immediate. With two constants, ptxas would load one again for every pair.
+        zero = tl.inline_asm_elementwise("shr.b32 $0, $1, 2;", "=r,r", [byte], tl.int32, True, 1) + _MIDDLE
+        addends = _addends(zero, DTYPE)[0]
+    PTX: tl.constexpr = _BF16_PAIR if DTYPE.is_bf16() else _FP16_PAIR
+    return tl.inline_asm_elementwise(PTX, "=r,r,r,r,r,r", [words, byte * 0x1111, addends], DTYPE.value, True, 2)
+
+
+_FRAGMENTS = tuple(
+    (dtype, Fragments(_fragment, _addends, 1 / _STEP.value)) for dtype in (torch.bfloat16, torch.float16)
+)
 
 
 class Int4(four_bits.FourBits):
@@ -64,8 +95,8 @@ class Int4(four_bits.FourBits):
         importance = None if importance is None else four_bits.in_groups(importance[None], group_size)
         scale, zero = four_bits.least_error(_trials(groups, zero_point, importance))
         codes = four_bits.pack(_steps(groups, scale, zero) + zero, weight.shape[1])
-        zero = zero[..., 0].to(torch.uint8)
-        return Packed(codes, scale[..., 0], zero if zero_point else None, None, self.name, group_size)
+        scale, zero = scale[..., 0].to(_SCALE_DTYPE), zero[..., 0].to(torch.uint8)
+        return Packed(codes, scale, zero if zero_point else None, None, self.name, group_size)
 
     def decode(self, weight: Packed, dtype: torch.dtype, outputs: slice) -> torch.Tensor:
         part = weight.map(lambda each: each[..., outputs, :])
@@ -76,7 +107,8 @@ class Int4(four_bits.FourBits):
         return steps.mul_(four_bits.by_input(self.scaling(part).scale, part)).to(dtype)
 
     def for_kernel(self, weight: Packed) -> tuple[Buffer, Decoding]:
-        return weight.codes, Decoding(decode_int4, 2, weight.zero, weight.group_size or 1, one_a_step=True)
+        zeros = weight.zero, weight.group_size or 1
+        return weight.codes, Decoding(decode_int4, 2, *zeros, one_a_step=True, fragments=_FRAGMENTS)
 
 
 def _steps(groups: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor) -> torch.Tensor:
@@ -95,7 +127,7 @@ def _trials(groups: torch.Tensor, zero_point: bool, importance: Any) -> Iterator
         signed = torch.where(high > -low, -7.5 / 8, 7.5 / 8).to(groups.dtype)
         shares = [1.0, *(signed * share for share in _SIGNED_SHARES)]
     for share in shares:
-        scale = widest * share
+        scale = (widest * share).to(_SCALE_DTYPE).to(groups.dtype)
         # In units of the widest step, so that the squares neither overflow nor vanish.
-        errors = (_steps(groups, scale, zero).mul_(share) - groups / widest).square_()
+        errors = (_steps(groups, scale, zero).mul_(scale / widest) - groups / widest).square_()
         yield (errors if importance is None else errors.mul_(importance)).sum(-1, keepdim=True), scale, zero

@@ -32,6 +32,8 @@ def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None)
         options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
         if launch.overlap:
             options["launch_pdl"] = True
+        if launch.registers:
+            options["maxnreg"] = launch.registers
         described = signature.types, signature.constants, signature.hints
         kernel = private.compile_kernel(launch.kernel, *described, _target(gpu), options)
         kernel = _KERNELS.setdefault(key, kernel)
@@ -47,7 +49,8 @@ def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None)
 
 def kernel_key(launch: Launch, gpu: Gpu) -> tuple[Any, ...]:
     """Launches with equal keys run the same compiled kernel."""
-    return launch.kernel, _Signature(launch).key(), launch.warps, launch.stages, launch.overlap, gpu.arch
+    block = launch.warps, launch.stages, launch.registers
+    return launch.kernel, _Signature(launch).key(), *block, launch.overlap, gpu.arch
 
 
 def compiled_kernel_count() -> int:

@@ -45,7 +45,7 @@ EPILOGUES = {
 
 @dataclass(frozen=True)
 class GemmPolicy(Policy):
-    pipeline: str  # "pointer", "swapped", "tma" or "hopper"
+    pipeline: str  # "pointer", "swapped", "tma", "hopper" or "decoding"
     epilogue: str  # "direct" or "cshuffle"
     tile_m: int
     tile_n: int  # columns of b, so twice a gated product's columns of out
@@ -61,7 +61,7 @@ class GemmPolicy(Policy):
     def check(self) -> None:
         check_choice("pipeline", self.pipeline, [name for each in BACKENDS[::-1] for name in each.PIPELINES])
         check_choice("epilogue", self.epilogue, tuple(EPILOGUES))
-        check_power_of_two("tile_m", self.tile_m, 8 if self.pipeline == "swapped" else 16, 256)
+        check_power_of_two("tile_m", self.tile_m, 8 if self.pipeline in ("swapped", "decoding") else 16, 256)
         check_power_of_two("tile_n", self.tile_n, 16, 256)
         check_power_of_two("tile_k", self.tile_k, 16, 1024)
         check_power_of_two("warps", self.warps, 1, 16)

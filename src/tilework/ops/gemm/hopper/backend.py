@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from tilework.ops.gemm.common import tensor_maps
 from tilework.ops.gemm.common.packing import packed_product, wrapped_store
 from tilework.ops.gemm.common.tensor_maps import is_column_major, is_mappable
+from tilework.ops.gemm.hopper.decoding import backend as decoding
 from tilework.ops.gemm.hopper.epilogue import cshuffle_store, direct_store
 from tilework.ops.gemm.hopper.kernel import hopper_kernel
 from tilework.ops.gemm.hopper.layouts import layouts
@@ -19,7 +20,10 @@ from tilework.runtime.counts import least
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
 
-PIPELINES = {"hopper": "a producer keeps loading by TMA while two consumers run wgmma and finish tiles"}
+PIPELINES = {
+    "hopper": "a producer keeps loading by TMA while two consumers run wgmma and finish tiles",
+    "decoding": "a producer keeps loading codes by TMA, and consumers decode them while their wgmma runs",
+}
 SCATTERS = False  # a TMA store cannot scatter rows
 WIDEST_PROMOTED = 256
 _STEP_BYTES = 128  # of K: the span of the widest swizzle
@@ -34,6 +38,7 @@ _USERS_STORE = """(result, fusion, tile, own, wide, column, slot, out_map, stagi
 
 def add_epilogue(name: str, store: Any) -> None:
     _STORES[name] = gluon.jit(wrapped_store(name, _USERS_STORE, store=store))
+    decoding.add_epilogue(name, store)
 
 
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
@@ -42,6 +47,8 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
         return f"{gpu.name} is not a Hopper GPU"
     if product.dtype == torch.float32:
         return "it does not multiply float32"
+    if pipeline == "decoding":
+        return decoding.why_not(product)
     if product.k_block:
         return "it takes no group or block scales"
     if product.decode:
@@ -62,6 +69,8 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
 
 
 def check(policy: GemmPolicy, product: Product | None = None) -> None:
+    if policy.pipeline == "decoding":
+        return decoding.check(policy, product)
     if (policy.tile_m, policy.warps, policy.split_k) != (128, 8, 1):
         raise ValueError("The hopper pipeline needs tile_m=128, warps=8 (its two consumers) and split_k=1.")
     tile_k = product and _STEP_BYTES // product.dtype.itemsize
@@ -92,6 +101,9 @@ def _wins(product: Product, gpu: Gpu) -> bool:
 
 
 def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
+    if policy.pipeline == "decoding":
+        yield from decoding.launches(product, policy, gpu)
+        return
     arguments, tiles, notes = packed_product(product, policy, gpu)
     arguments |= layouts(product, arguments["tiling"], policy) | {"STORE": _STORES[policy.epilogue]}
     blocks = least(tiles, gpu.processors)

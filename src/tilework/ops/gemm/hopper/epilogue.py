@@ -30,8 +30,12 @@ def warm_operands(fusion: Fusion, extent: Extent, tile: Tile, tiling: Tiling, st
             window = open_window(extent, tile, gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, LAYOUT)), lines)
             pointers = locate(fusion.operands[place], window, window.columns)
             live = window.live_rows & window.live_columns
-            pointers = gl.where(live, pointers, fusion.operands[place].pointer)
-            gl.inline_asm_elementwise(_PREFETCH, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+            prefetch(gl.where(live, pointers, fusion.operands[place].pointer))
+
+
+@gluon.jit
+def prefetch(pointers: tl.tensor) -> None:
+    gl.inline_asm_elementwise(_PREFETCH, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

@@ -1,0 +1,1 @@
+"""The Hopper pipeline for weights that must be decoded. Start at `kernel.py`."""

@@ -1,0 +1,70 @@
+"""What the decoding pipeline can run, its tiles and its launch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from triton.experimental import gluon
+
+from tilework.ops.gemm.common import tensor_maps
+from tilework.ops.gemm.common.arguments import LONGEST_FP8_SUM
+from tilework.ops.gemm.common.packing import packed_product, wrapped_store
+from tilework.ops.gemm.common.tensor_maps import is_column_major, is_mappable
+from tilework.ops.gemm.hopper.decoding.arguments import PAIRED
+from tilework.ops.gemm.hopper.decoding.epilogue import cshuffle_store, direct_store
+from tilework.ops.gemm.hopper.decoding.kernel import decoding_kernel
+from tilework.ops.gemm.hopper.decoding.layouts import b_by_pairs, budget, layouts
+from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.gemm.product import Product
+from tilework.runtime.buffer import VECTOR_BYTES, dtype_name
+from tilework.runtime.counts import least
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch
+
+_STORES = {"direct": direct_store, "cshuffle": cshuffle_store}
+_USERS_STORE = """(result, fusion, own, extent, tile, PLACE: tl.constexpr):
+    store(result, fusion, own)
+"""
+
+
+def add_epilogue(name: str, store: Any) -> None:
+    _STORES[name] = gluon.jit(wrapped_store(name, _USERS_STORE, store=store))
+
+
+def why_not(product: Product) -> str | None:
+    a, decode = product.a.buffer, product.decode
+    if decode is None:
+        return "b has nothing to decode"
+    if decode.codes_in_byte > 1 and a.dtype not in dict(decode.fragments):
+        return f"it does not decode this format to {dtype_name(a.dtype)}"
+    if product.b.shape[2] % (2 * PAIRED.value):
+        return "the columns of b are not a multiple of 16"
+    if is_column_major(a) or not all(map(is_mappable, (tensor_maps.a_in_memory_order(product), b_by_pairs(product)))):
+        return "the rows of a and of the weight are not all contiguous and on 16-byte boundaries"
+    if product.a.gather is not None and product.k * a.dtype.itemsize % VECTOR_BYTES:
+        return "gathered rows are not a multiple of 16 bytes long"
+    if (block := product.k_block) and (block < 32 or block & block - 1):
+        return f"groups of {block} are no power of two from 32"
+    return None
+
+
+def check(policy: GemmPolicy, product: Product | None) -> None:
+    units = policy.tile_n // (16 * policy.warps)
+    if policy.warps not in (4, 8) or units not in (1, 2) or policy.tile_m > 128 or policy.split_k > 1:
+        raise ValueError(
+            "The decoding pipeline needs warps=4 or 8 (one or two consumers), a tile_n of 64 or 128 for each, "
+            "tile_m <= 128 and split_k=1."
+        )
+    longest = LONGEST_FP8_SUM.value if product and product.widened else 512
+    if not 64 <= policy.tile_k <= longest or policy.stages < 2:
+        raise ValueError(f"The decoding pipeline needs a tile_k from 64 to {longest}, and stages >= 2.")
+
+
+def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
+    arguments, tiles, notes = packed_product(product, policy, gpu)
+    arguments |= layouts(product, policy, gpu) | {"STORE": _STORES[policy.epilogue]}
+    shares = budget(product, policy, gpu)
+    blocks = least(tiles, shares.blocks * gpu.processors)
+    notes["blocks"] = f"{shares.blocks} on each SM, which stay there"
+    launched = {"overlap": policy.overlap, "notes": notes, "registers": shares.registers}
+    yield Launch(product.name, decoding_kernel, blocks, arguments, **launched)

@@ -1,0 +1,150 @@
+"""The decoding kernel's TMA descriptors, and how it divides an SM's shared memory and registers."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+from triton.experimental.gluon import language as gl
+
+from tilework.ops.gemm.common import tensor_maps
+from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, UNIT, Staging, Table
+from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.gemm.product import Product
+from tilework.runtime.buffer import VECTOR_BYTES, Buffer
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import TensorMap, Varying
+from tilework.runtime.sizes import ceil_div
+
+_SWIZZLE = 128  # bytes: the widest, and so the most that a row of a TMA box may have
+_REGISTERS = 512  # an SM's, for each thread of a warpgroup
+_RESERVED = 1024  # bytes of shared memory that each block costs beyond its own
+_ONE_BLOCK = 2**30  # a K that no row reaches
+
+
+class Budget(NamedTuple):
+    blocks: int  # on an SM
+    registers: int  # a thread's, at launch
+    producer: int  # and after setmaxnreg
+    consumer: int
+
+
+def b_by_pairs(product: Product) -> Buffer:
+    """b as [groups, blocks, 2, 8, K]. In a gated product, a block is 8 gate columns and their up columns."""
+    groups, k, columns = product.b.shape
+    group_stride, k_stride, stride = product.b.strides
+    side = PAIRED.value
+    steps = {"none": (2 * side, side, 1), "halves": (side, columns // 2, 1), "interleaved": (2 * side, 1, 2)}
+    strides = [each * stride for each in steps[product.pairing]]
+    shape = groups, columns // (2 * side), 2, side, k
+    return product.b.view(shape, (group_stride if groups > 1 else stride, *strides, k_stride))
+
+
+def summed_k(product: Product, tile_k: int) -> int:
+    """How much of K wgmma sums before a scale is applied, or 0 if none is."""
+    if product.widened:
+        return tile_k
+    return min(product.k_block or 0, tile_k)
+
+
+def stage_bytes(product: Product, tile_m: int, tile_n: int, tile_k: int) -> int:
+    assert product.decode is not None
+    entries = ceil_div(tile_k, product.decode.group_size) if product.decode.table else 0
+    scales = tile_k // summed if (summed := summed_k(product, tile_k)) else 0
+    of_column = product.planes * _plane_bytes(product, tile_k) + 2 * entries + 4 * scales
+    return tile_m * tile_k * product.a.buffer.dtype.itemsize + tile_n * of_column
+
+
+def budget(product: Product, policy: GemmPolicy, gpu: Gpu) -> Budget:
+    """As many blocks as an SM's shared memory and registers hold, so that one's stalls hide in the others."""
+    consumers = policy.warps // 4
+    accumulators = policy.tile_n // (consumers * UNIT.value) + bool(summed_k(product, policy.tile_k))
+    needed = accumulators * policy.tile_m // 2 + 72  # two chunks of weights, their codes, and addresses
+    producer = 56 if policy.tile_m > 32 else 48
+    ring = policy.stages * stage_bytes(product, policy.tile_m, policy.tile_n, policy.tile_k)
+    shared = ring + consumers * scratch_bytes(policy.tile_m) + _RESERVED
+    most = min((gpu.shared_bytes + _RESERVED) // shared, 4)
+    for blocks in range(max(most, 1), 0, -1):
+        registers = _REGISTERS // (blocks * (consumers + 1)) // 8 * 8
+        consumer = min((registers * (consumers + 1) - producer) // consumers // 8 * 8, 232)
+        if consumer >= needed:
+            break
+    registers = min(registers, 168)
+    return Budget(blocks, registers, registers * (consumers + 1) - consumers * consumer, consumer)
+
+
+def scratch_bytes(tile_m: int) -> int:
+    """What Triton takes for one consumer's changes of layout."""
+    return min(128 * tile_m, 4096) + 256
+
+
+def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
+    decode, dtype = product.decode, product.a.buffer.dtype
+    assert decode is not None
+    fragments = dict(decode.fragments).get(dtype)
+    summed, consumers = summed_k(product, policy.tile_k), policy.warps // 4
+    chunk = min(64, summed or 64)
+    box_bytes = min(_plane_bytes(product, policy.tile_k), _SWIZZLE)
+    a_layout = gl.NVMMASharedLayout(chunk * dtype.itemsize, 8 * dtype.itemsize)
+    bits = 8 * product.b.dtype.itemsize
+    box = 1, policy.tile_n // (2 * PAIRED.value), 2, PAIRED.value, box_bytes * 8 // bits
+    # Where rows are many, a group's last tile is worth a shorter wgmma. Each height is a copy of the loop.
+    heights = {64: 2, 128: 3}.get(policy.tile_m, 1) if product.grouped else 1
+    gathers = product.a.gather is not None
+    a_box = policy.tile_m >> heights - 1, chunk
+    entries = _table(decode.table, decode.group_size, 1, policy)
+    blocks = product.b_blocks
+    scales = _table(blocks.term.buffer.mT, blocks.k, blocks.columns, policy) if blocks else Table()
+    shares = budget(product, policy, gpu)
+    return {
+        "entries": entries,
+        "scales": scales,
+        "a_map": None if gathers else TensorMap(tensor_maps.a_in_memory_order(product), a_box, a_layout),
+        "b_map": TensorMap(b_by_pairs(product), box, gl.NVMMASharedLayout(box_bytes, bits, rank=5)),
+        "staging": Staging(
+            stages=policy.stages,
+            consumers=consumers,
+            units=policy.tile_n // (consumers * UNIT.value),
+            heights=heights,
+            chunk=chunk,
+            boxes=product.planes * _plane_bytes(product, policy.tile_k) // box_bytes,
+            entries=entries.in_step,
+            summed=summed,
+            decode=fragments and fragments.decode,
+            prepare=fragments and fragments.prepare,
+            factor=fragments.factor if fragments else 1,
+            a_layout=a_layout,
+            b_layout=gl.NVMMASharedLayout(box_bytes, bits),
+            gather_layout=_gather_layout(policy.tile_m, VECTOR_BYTES // dtype.itemsize),
+            producer_warps=4 if gathers or entries.depth or scales.depth else 1,
+            producer_registers=shares.producer,
+            consumer_registers=shares.consumer,
+            # With a short K, looking a tile up takes as long as computing it. Neighbours find theirs in L1.
+            in_runs=policy.band == 1 and product.k <= int(os.environ.get("RUNS", 1024)) and policy.tile_m <= 64,
+        ),
+    }
+
+
+def _plane_bytes(product: Product, tile_k: int) -> int:
+    """Of one column in a step."""
+    return tile_k // product.k_in_element * product.b.dtype.itemsize
+
+
+def _gather_layout(rows: int, vector: int) -> Any:
+    """Eight lanes copy one cache line, and a warp four rows."""
+    warps = [4, 1] if rows > 8 else [2, 2]
+    return gl.BlockedLayout([1, vector], [4, 8], warps, [1, 0])
+
+
+def _table(values: Buffer | None, depth: int, columns: int, policy: GemmPolicy) -> Table:
+    """From `values` [groups, blocks of columns, blocks of K]."""
+    if values is None:
+        return Table()
+    (groups, _, length), (group_stride, column_stride, block_stride) = values.shape, values.strides
+    depth, group_stride = depth if length > 1 else _ONE_BLOCK, group_stride if groups > 1 else 0
+    in_step = ceil_div(policy.tile_k, depth)
+    widest = VECTOR_BYTES // values.dtype.itemsize if values.aligned and block_stride == 1 else 1
+    vector = math.gcd(widest, in_step, length, group_stride, column_stride)
+    across = in_step // vector
+    layout = gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
+    counted = Varying(group_stride // vector), Varying(column_stride // vector)
+    return Table(values, *counted, block_stride, Varying(length // vector), vector, depth, columns, in_step, layout)
