@@ -14,7 +14,9 @@ _PAIR = """{{ .reg .b32 bits, raise; shl.b32 bits, $1, 4; prmt.b32 bits, bits, $
     shl.b32 bits, bits, {shift}; and.b32 bits, bits, {mask}; {raising} mul.{type}x2 $0, bits, $5; }}"""
 _BF16 = {"type": "bf16", "shift": 2, "mask": "0x81c081c0"}
 # An e8m0 times 2^126 can overflow, so MXFP4 multiplies twice.
-_MX_BF16 = tl.constexpr(_PAIR.format(**_BF16, raising="mov.b32 raise, 0x7e807e80; mul.bf16x2 bits, bits, raise;"))
+_MX_BF16 = tl.constexpr(
+    _PAIR.format(**_BF16, raising="mov.b32 raise, 0x7e807e80; mul.bf16x2 bits, bits, raise;")
+)
 _NV_BF16 = tl.constexpr(_PAIR.format(**_BF16, raising=""))
 _NV_FP16 = tl.constexpr(_PAIR.format(type="f16", shift=5, mask="0x8e008e00", raising=""))
 _HEADROOM = tl.constexpr(7)  # the largest e4m3 times 2^(126 - 7) fits a bf16, and times 2^(14 - 7) an fp16
@@ -34,8 +36,12 @@ def e8m0_value(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pair(PTX: tl.constexpr, words: tl.tensor, byte: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return tl.inline_asm_elementwise(PTX, "=r,r,r,r,r,r", [words, byte * 0x1111 + 0xC480, scales], DTYPE.value, True, 2)
+def _pair(
+    PTX: tl.constexpr, words: tl.tensor, byte: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        PTX, "=r,r,r,r,r,r", [words, byte * 0x1111 + 0xC480, scales], DTYPE.value, True, 2
+    )
 
 
 @triton.jit
@@ -73,5 +79,6 @@ def _mxfp4_in_fp8(words: tl.tensor, byte: tl.tensor, drops: tl.tensor, DTYPE: tl
 
 MXFP4 = (torch.bfloat16, Fragments(_mxfp4, _mxfp4_scales)), (E4M3, Fragments(_mxfp4_in_fp8, _drops, 2.0**-13))
 NVFP4 = tuple(
-    (dtype, Fragments(_nvfp4, _nvfp4_scales, 2.0**_HEADROOM.value)) for dtype in (torch.bfloat16, torch.float16)
+    (dtype, Fragments(_nvfp4, _nvfp4_scales, 2.0**_HEADROOM.value))
+    for dtype in (torch.bfloat16, torch.float16)
 )

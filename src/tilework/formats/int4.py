@@ -58,7 +58,9 @@ def _fragment(words: tl.tensor, byte: tl.tensor, addends: tl.tensor, DTYPE: tl.c
         zero = tl.inline_asm_elementwise("shr.b32 $0, $1, 2;", "=r,r", [byte], tl.int32, True, 1) + _MIDDLE
         addends = _addends(zero, DTYPE)[0]
     PTX: tl.constexpr = _BF16_PAIR if DTYPE.is_bf16() else _FP16_PAIR
-    return tl.inline_asm_elementwise(PTX, "=r,r,r,r,r,r", [words, byte * 0x1111, addends], DTYPE.value, True, 2)
+    return tl.inline_asm_elementwise(
+        PTX, "=r,r,r,r,r,r", [words, byte * 0x1111, addends], DTYPE.value, True, 2
+    )
 
 
 _FRAGMENTS = tuple(

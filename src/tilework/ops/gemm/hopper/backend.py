@@ -79,6 +79,8 @@ def check(policy: GemmPolicy, product: Product | None = None) -> None:
 
 
 def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolicy | None:
+    if not why_not(product, "decoding", gpu):
+        return decoding.choose(product, gpu, tile_m, **settled)
     if tile_m != 128 or why_not(product, "hopper", gpu) or not _wins(product, gpu):
         return None
     # Narrow tiles allow more stages, which pays if the product is memory-bound or K is only a few steps.

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from triton.experimental import gluon
 
 from tilework.ops.gemm.common import tensor_maps
@@ -11,6 +10,7 @@ from tilework.ops.gemm.common.arguments import LONGEST_FP8_SUM
 from tilework.ops.gemm.common.packing import packed_product, wrapped_store
 from tilework.ops.gemm.common.tensor_maps import is_column_major, is_mappable
 from tilework.ops.gemm.hopper.decoding.arguments import PAIRED
+from tilework.ops.gemm.hopper.decoding.defaults import choose
 from tilework.ops.gemm.hopper.decoding.epilogue import cshuffle_store, direct_store
 from tilework.ops.gemm.hopper.decoding.kernel import decoding_kernel
 from tilework.ops.gemm.hopper.decoding.layouts import b_by_pairs, budget, layouts
@@ -20,6 +20,8 @@ from tilework.runtime.buffer import VECTOR_BYTES, dtype_name
 from tilework.runtime.counts import least
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
+
+__all__ = ["choose"]
 
 _STORES = {"direct": direct_store, "cshuffle": cshuffle_store}
 _USERS_STORE = """(result, fusion, own, extent, tile, PLACE: tl.constexpr):
@@ -39,7 +41,9 @@ def why_not(product: Product) -> str | None:
         return f"it does not decode this format to {dtype_name(a.dtype)}"
     if product.b.shape[2] % (2 * PAIRED.value):
         return "the columns of b are not a multiple of 16"
-    if is_column_major(a) or not all(map(is_mappable, (tensor_maps.a_in_memory_order(product), b_by_pairs(product)))):
+    if is_column_major(a) or not all(
+        map(is_mappable, (tensor_maps.a_in_memory_order(product), b_by_pairs(product)))
+    ):
         return "the rows of a and of the weight are not all contiguous and on 16-byte boundaries"
     if product.a.gather is not None and product.k * a.dtype.itemsize % VECTOR_BYTES:
         return "gathered rows are not a multiple of 16 bytes long"

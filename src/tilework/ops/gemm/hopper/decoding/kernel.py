@@ -88,7 +88,9 @@ def _produce(
         tile = upcoming  # looked up one tile ahead, to hide the latency of reading the table
         upcoming = find_tile(min(index + stride, end - 1), row_tiles, factors, extent, tiling)
         if tile.first_row < tile.end_row:
-            loads.load_tile(ring, taken, factors, extent, tile, entries, scales, a_map, b_map, tiling, staging)
+            loads.load_tile(
+                ring, taken, factors, extent, tile, entries, scales, a_map, b_map, tiling, staging
+            )
             taken += tile.end_step
         loads.warm_table(entries, extent, upcoming, tiling)
         loads.warm_table(scales, extent, upcoming, tiling)
@@ -116,7 +118,9 @@ def _consume(
             height = loads.height_of(tile, tiling, staging)
             for halved in gl.static_range(staging.heights):
                 if staging.heights == 1 or height == tiling.rows >> halved:
-                    _compute(ring, taken, factors, extent, fusion, tile, tiling, staging, STORE, CONSUMER, halved)
+                    _compute(
+                        ring, taken, factors, extent, fusion, tile, tiling, staging, STORE, CONSUMER, halved
+                    )
             taken += tile.end_step
 
 

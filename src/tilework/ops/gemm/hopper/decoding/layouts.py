@@ -1,7 +1,6 @@
 """The decoding kernel's TMA descriptors, and how it divides an SM's shared memory and registers."""
 
 import math
-import os
 from typing import Any, NamedTuple
 
 from triton.experimental.gluon import language as gl
@@ -119,7 +118,7 @@ def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
             producer_registers=shares.producer,
             consumer_registers=shares.consumer,
             # With a short K, looking a tile up takes as long as computing it. Neighbours find theirs in L1.
-            in_runs=policy.band == 1 and product.k <= int(os.environ.get("RUNS", 1024)) and policy.tile_m <= 64,
+            in_runs=policy.atomic ^ (policy.band == 1 and product.k <= 1024 and policy.tile_m <= 64),
         ),
     }
 
@@ -147,4 +146,6 @@ def _table(values: Buffer | None, depth: int, columns: int, policy: GemmPolicy) 
     across = in_step // vector
     layout = gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
     counted = Varying(group_stride // vector), Varying(column_stride // vector)
-    return Table(values, *counted, block_stride, Varying(length // vector), vector, depth, columns, in_step, layout)
+    return Table(
+        values, *counted, block_stride, Varying(length // vector), vector, depth, columns, in_step, layout
+    )

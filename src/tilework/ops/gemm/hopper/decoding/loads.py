@@ -20,9 +20,7 @@ _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 @gluon.jit
-def make_ring(
-    factors: Factors, b_map: tl.tensor_descriptor, tiling: Tiling, staging: Staging
-) -> Ring:
+def make_ring(factors: Factors, b_map: tl.tensor_descriptor, tiling: Tiling, staging: Staging) -> Ring:
     stages: gl.constexpr = staging.stages
     dtype: gl.constexpr = factors.a.pointer.dtype.element_ty
     chunks: gl.constexpr = tiling.depth // staging.chunk
@@ -39,7 +37,9 @@ def make_ring(
     # One thread arrives with TMA's expected bytes, one after the tables, and each after its cp.async.
     tables: gl.constexpr = 1 if staging.entries + staging.summed > 0 else 0
     for stage in gl.static_range(stages):
-        mbarrier.init(ready.index(stage), count=1 + tables + (0 if factors.a.gather is None else GROUP_THREADS))
+        mbarrier.init(
+            ready.index(stage), count=1 + tables + (0 if factors.a.gather is None else GROUP_THREADS)
+        )
         mbarrier.init(free.index(stage), count=staging.consumers)
     fence_async_shared()
     return Ring(a, b, entries, scales, ready, free)
@@ -50,7 +50,9 @@ def height_of(tile: Tile, tiling: Tiling, staging: Staging) -> tl.tensor:
     """The least of the kernel's heights that holds the tile's rows."""
     height = gl.to_tensor(tiling.rows)
     for halved in gl.static_range(1, staging.heights):
-        height = gl.where(tile.end_row - tile.first_row <= tiling.rows >> halved, tiling.rows >> halved, height)
+        height = gl.where(
+            tile.end_row - tile.first_row <= tiling.rows >> halved, tiling.rows >> halved, height
+        )
     return height
 
 
@@ -142,7 +144,9 @@ def _load_a(
     least: gl.constexpr = a_map.block_shape[0]
     pieces: gl.constexpr = tiling.rows // least
     chunks: gl.constexpr = tiling.depth // staging.chunk
-    boxes = releases.reinterpret(ring.a, a_map.dtype, [ring.a.shape[0] * pieces, least, staging.chunk], a_map.layout)
+    boxes = releases.reinterpret(
+        ring.a, a_map.dtype, [ring.a.shape[0] * pieces, least, staging.chunk], a_map.layout
+    )
     for piece in gl.static_range(pieces):
         for chunk in gl.static_range(chunks):
             corner = first_row + piece * least, k + chunk * staging.chunk
@@ -157,7 +161,9 @@ def _rows_of(table: Table, extent: Extent, tile: Tile, tiling: Tiling) -> tl.ten
     if extent.pairing == "none":
         columns = gl.minimum(tile.first_column + places, extent.columns - 1)
     else:
-        pairs = gl.minimum(tile.first_column + places // (2 * PAIRED) * PAIRED + places % PAIRED, extent.columns - 1)
+        pairs = gl.minimum(
+            tile.first_column + places // (2 * PAIRED) * PAIRED + places % PAIRED, extent.columns - 1
+        )
         is_up = places // PAIRED % 2
         columns = pairs + is_up * extent.columns if extent.pairing == "halves" else 2 * pairs + is_up
     group = table.pointer + tl.cast(tile.group, gl.int64) * table.group_stride * table.vector
@@ -188,7 +194,9 @@ def warm_table(table: Table, extent: Extent, tile: Tile, tiling: Tiling) -> None
 
 
 @gluon.jit
-def _store_tables(ring: Ring, stage: tl.tensor, entries: tl.tensor, scales: tl.tensor, staging: Staging) -> None:
+def _store_tables(
+    ring: Ring, stage: tl.tensor, entries: tl.tensor, scales: tl.tensor, staging: Staging
+) -> None:
     if staging.entries > 0:
         prepared = staging.prepare(entries, ring.a.dtype)
         ring.entries.index(stage).store(prepared[0].to(gl.int16, bitcast=True))

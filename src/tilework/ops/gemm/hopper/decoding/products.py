@@ -13,7 +13,9 @@ from tilework.ops.gemm.hopper.decoding.arguments import UNIT, Ring, Staging
 
 @gluon.jit
 def blank_accumulator(ring: Ring, HEIGHT: gl.constexpr) -> tl.tensor:
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEIGHT, 32 // ring.a.dtype.itemsize])
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, HEIGHT, 32 // ring.a.dtype.itemsize]
+    )
     return gl.zeros((UNIT, HEIGHT), gl.float32, LAYOUT)
 
 
@@ -81,7 +83,12 @@ def _multiply_step(
 
 @gluon.jit
 def _add_scaled(
-    accumulator: tl.tensor, total: tl.tensor, ring: Ring, stage: tl.tensor, PLACE: gl.constexpr, BLOCK: gl.constexpr
+    accumulator: tl.tensor,
+    total: tl.tensor,
+    ring: Ring,
+    stage: tl.tensor,
+    PLACE: gl.constexpr,
+    BLOCK: gl.constexpr,
 ) -> tl.tensor:
     scales = _part(ring.scales.index(stage), PLACE, BLOCK, 1).load(accumulator.type.layout)
     return accumulator + hopper.warpgroup_mma_wait(0, deps=(total,)) * scales
@@ -104,19 +111,25 @@ def _decoded(
     in_plane: gl.constexpr = staging.boxes // factors.planes
     in_box: gl.constexpr = chunks // in_plane
     box = stage * staging.boxes + CHUNK // in_box
-    ks = gl.arange(0, staging.chunk, gl.SliceLayout(0, OPERAND))[None, :] + gl.zeros((UNIT, 1), gl.int32, OPERAND)
+    ks = gl.arange(0, staging.chunk, gl.SliceLayout(0, OPERAND))[None, :] + gl.zeros(
+        (UNIT, 1), gl.int32, OPERAND
+    )
     if factors.codes_in_byte == 2:
         # wgmma gives each of four neighbouring lanes two codes of every eight. All four load the whole words,
         # which shared memory broadcasts, and the decoder picks its byte. In 8 bits a lane gets four codes.
         WORD: gl.constexpr = gl.int32 if dtype.itemsize == 2 else gl.int16
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout(ring.b.shape[2], WORD.primitive_bitwidth)
-        all_words = releases.reinterpret(ring.b, WORD, [ring.b.shape[0], ring.b.shape[1], ring.b.shape[2] // WORD.itemsize], LAYOUT)
+        all_words = releases.reinterpret(
+            ring.b, WORD, [ring.b.shape[0], ring.b.shape[1], ring.b.shape[2] // WORD.itemsize], LAYOUT
+        )
         count: gl.constexpr = staging.chunk // (2 * WORD.itemsize)
         words = _repeated(_part(all_words.index(box), PLACE, CHUNK % in_box * count, count), ks)
         entries = None
         if staging.entries > 0:
             in_step: gl.constexpr = ring.entries.shape[2]
-            view = _part(ring.entries.index(stage), PLACE, CHUNK * in_step // chunks, (in_step + chunks - 1) // chunks)
+            view = _part(
+                ring.entries.index(stage), PLACE, CHUNK * in_step // chunks, (in_step + chunks - 1) // chunks
+            )
             entries = _repeated(view, ks)
         return staging.decode(words, ks // 2 % 4, entries, dtype)
     else:
