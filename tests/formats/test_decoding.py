@@ -32,7 +32,9 @@ def on_hopper(test):
 
 @on_hopper
 @pytest.mark.parametrize("format", FOUR_BITS)
-@pytest.mark.parametrize(("tiles", "dtype"), [("8", torch.bfloat16), ("128", torch.bfloat16), ("32", torch.half)])
+@pytest.mark.parametrize(
+    ("tiles", "dtype"), [("8", torch.bfloat16), ("128", torch.bfloat16), ("32", torch.half)]
+)
 def test_every_code_with_every_scale(format, tiles, dtype):
     weight, a = with_every_scale(format, "cuda"), torch.eye(64, dtype=dtype, device="cuda")
     if (format, dtype) == ("mxfp4", torch.half):
@@ -82,7 +84,10 @@ def test_groups_of_every_height(format, tiles, inputs, group_size, gated):
     [(1, True, torch.bfloat16), (40, False, torch.half), (450, True, torch.bfloat16)],
 )
 def test_the_layer_chooses_it(format, tokens, interleaved, dtype):
-    biases = {"gate_up_bias": torch.randn(7, 704, device="cuda"), "down_bias": torch.randn(7, 1088, device="cuda")}
+    biases = {
+        "gate_up_bias": torch.randn(7, 704, device="cuda"),
+        "down_bias": torch.randn(7, 1088, device="cuda"),
+    }
     experts = weight_only(format, 7, 1088, 352, "cuda", 64, interleaved=interleaved, **biases)
     dtype = torch.bfloat16 if format == "mxfp4" else dtype
     chosen = tw.explain(tw.moe_layer, *random_tokens(tokens, experts, dtype), experts, 2).policy

@@ -20,6 +20,7 @@ SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # its reciprocal is finite
 
 
 class EightBits(Format):
+    fragments: Any = ()
     decoder: Any
     gains_by_smoothing = True
 
@@ -76,7 +77,7 @@ class EightBits(Format):
         return codes[..., outputs, :].to(torch.promote_types(dtype, torch.float32)).mul_(scale).to(dtype)
 
     def for_kernel(self, weight: Packed) -> tuple[Buffer, Decoding | None]:
-        return weight.codes, None if weight.inputs else Decoding(self.decoder)
+        return weight.codes, None if weight.inputs else Decoding(self.decoder, fragments=self.fragments)
 
 
 def by_row(weight: Packed) -> Packed:

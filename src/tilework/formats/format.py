@@ -73,17 +73,19 @@ class Scaling(NamedTuple):
 
 
 class Fragments(NamedTuple):
-    """A faster way to decode 4-bit codes on Hopper, straight into the registers that wgmma reads.
+    """A faster way to decode on Hopper, straight into the registers that wgmma reads.
 
-    `decode(words, byte, entries, dtype)` is elementwise PTX. For 16-bit activations, each two neighbouring
-    weights share an int32 of `words`, and `byte` says which of its bytes holds their codes. For fp8, each four
-    share an int16. `prepare(values, dtype)` turns a step of the Decoding's table, [outputs, groups], into a
-    tuple of the 16-bit `entries` and, for fp8, a scale [outputs, 1] for the step's sum.
+    `decode(words, byte, entries, dtype)` is elementwise PTX. The weights of one register, two or in fp8 four,
+    get the same uint32 of `words`. Its low 16 bits are their codes; or, if those are one byte, `byte` says
+    which. `prepare(values, dtype)` turns a step of the Decoding's table, [outputs, groups], into a tuple of
+    the 16-bit `entries` and, for fp8, a scale [outputs, 1] for the step's sum.
     """
 
     decode: Any
     prepare: Any
     factor: float = 1  # the weights come out too small by this power of two
+    careful: Any = None  # replaces `decode` in a step where the table holds a value above `largest`
+    largest: int = 0
 
 
 class Decoding(NamedTuple):

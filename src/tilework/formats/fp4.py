@@ -14,6 +14,7 @@ import triton.language as tl
 from tilework.formats import four_bits, fp4_fragments
 from tilework.formats.format import Decoding, Packed, Scaling, Scheme
 from tilework.formats.four_bits import halves, spread
+from tilework.formats.fp4_fragments import e8m0_value
 from tilework.formats.fp8 import E4M3, Fp8, decode_e4m3
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.checks import check_broadcasts, check_dtype, check_shape
@@ -42,9 +43,8 @@ def _scaled(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, CAPABILITY
 def decode_mxfp4(
     codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, CAPABILITY: tl.constexpr
 ) -> tl.tensor:
-    """An e8m0 is an fp32's exponent, except that 0 means 2^-127. fp16 lacks that range, so gets fp32."""
-    powers = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    return _scaled(codes, powers, tl.float32 if DTYPE.is_fp16() else DTYPE, CAPABILITY)
+    """fp16 lacks an e8m0's range, so gets fp32."""
+    return _scaled(codes, e8m0_value(scales), tl.float32 if DTYPE.is_fp16() else DTYPE, CAPABILITY)
 
 
 @triton.jit

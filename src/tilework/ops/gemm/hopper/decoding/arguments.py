@@ -33,16 +33,21 @@ class Staging(NamedTuple):
     chunk: tl.constexpr  # the K that is decoded at once
     boxes: tl.constexpr  # TMA boxes of b in a step
     entries: tl.constexpr  # of a column in a step
-    summed: tl.constexpr  # the K that one scale in the ring covers, or 0 if there are none
-    decode: Any  # `Fragments`' three fields
+    scales: tl.constexpr  # likewise
+    summed: (
+        tl.constexpr
+    )  # the K of a partial sum that a scale multiplies, or 0 if any scales multiply weights
+    decode: Any  # `Fragments`' fields
     prepare: Any
     factor: tl.constexpr
+    careful: Any
+    largest: tl.constexpr
     a_layout: tl.constexpr
     b_layout: tl.constexpr
     gather_layout: tl.constexpr
-    producer_warps: tl.constexpr
     producer_registers: tl.constexpr
     consumer_registers: tl.constexpr
+    looks_ahead: bool  # a step's first chunk is decoded during the last wgmma of the step before
     in_runs: bool  # a block takes consecutive tiles, instead of every n-th
 
 
@@ -53,6 +58,7 @@ class Ring(NamedTuple):
     a: tl.tensor  # [stages * chunks, rows, chunk]
     b: tl.tensor  # [stages * boxes, columns, elements]
     entries: tl.tensor  # [stages, columns, blocks], for the decoder
-    scales: tl.tensor  # likewise, in fp32, for partial sums
+    scales: tl.tensor  # likewise
+    peaks: tl.tensor  # [stages, 4]: the largest value behind the entries, by the producer's warp
     ready: tl.tensor
     free: tl.tensor

@@ -3,9 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from triton.experimental.gluon import language as gl
 
-from tilework.ops.gemm.common import tensor_maps
+from tilework.formats.format import Fragments
 from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, UNIT, Staging, Table
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
@@ -38,28 +39,40 @@ def b_by_pairs(product: Product) -> Buffer:
     return product.b.view(shape, (group_stride if groups > 1 else stride, *strides, k_stride))
 
 
-def summed_k(product: Product, tile_k: int) -> int:
-    """How much of K wgmma sums before a scale is applied, or 0 if none is."""
+def can_scale_weights(product: Product) -> bool:
+    """Whether rounding each weight to bf16 would do: 4-bit codes are far coarser, and bf16 has the range."""
+    return product.codes_in_byte > 1 and product.a.buffer.dtype == torch.bfloat16
+
+
+def summed_k(product: Product, policy: GemmPolicy) -> int:
+    """How much of K wgmma sums before a scale is applied, or 0 if it sums all."""
     if product.widened:
-        return tile_k
-    return min(product.k_block or 0, tile_k)
+        return policy.tile_k
+    # Two units of 128 rows leave no registers for a partial sum.
+    if can_scale_weights(product) and policy.tile_m == 128 and policy.tile_n == 32 * policy.warps:
+        return 0
+    return min(product.k_block or 0, policy.tile_k)
 
 
-def stage_bytes(product: Product, tile_m: int, tile_n: int, tile_k: int) -> int:
+def stage_bytes(product: Product, policy: GemmPolicy) -> int:
     assert product.decode is not None
-    entries = ceil_div(tile_k, product.decode.group_size) if product.decode.table else 0
-    scales = tile_k // summed if (summed := summed_k(product, tile_k)) else 0
-    of_column = product.planes * _plane_bytes(product, tile_k) + 2 * entries + 4 * scales
-    return tile_m * tile_k * product.a.buffer.dtype.itemsize + tile_n * of_column
+    entries = ceil_div(policy.tile_k, product.decode.group_size) if product.decode.table else 0
+    of_scales = _scales_in_step(product, policy) * (4 if summed_k(product, policy) else 2)
+    of_column = product.planes * _plane_bytes(product, policy.tile_k) + 2 * entries + of_scales
+    return policy.tile_m * policy.tile_k * product.a.buffer.dtype.itemsize + policy.tile_n * of_column
+
+
+def _scales_in_step(product: Product, policy: GemmPolicy) -> int:
+    return ceil_div(policy.tile_k, product.k_block) if product.k_block else int(product.widened is not None)
 
 
 def budget(product: Product, policy: GemmPolicy, gpu: Gpu) -> Budget:
     """As many blocks as an SM's shared memory and registers hold, so that one's stalls hide in the others."""
     consumers = policy.warps // 4
-    accumulators = policy.tile_n // (consumers * UNIT.value) + bool(summed_k(product, policy.tile_k))
+    accumulators = policy.tile_n // (consumers * UNIT.value) + bool(summed_k(product, policy))
     needed = accumulators * policy.tile_m // 2 + 72  # two chunks of weights, their codes, and addresses
     producer = 56 if policy.tile_m > 32 else 48
-    ring = policy.stages * stage_bytes(product, policy.tile_m, policy.tile_n, policy.tile_k)
+    ring = policy.stages * stage_bytes(product, policy)
     shared = ring + consumers * scratch_bytes(policy.tile_m) + _RESERVED
     most = min((gpu.shared_bytes + _RESERVED) // shared, 4)
     for blocks in range(max(most, 1), 0, -1):
@@ -79,8 +92,8 @@ def scratch_bytes(tile_m: int) -> int:
 def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
     decode, dtype = product.decode, product.a.buffer.dtype
     assert decode is not None
-    fragments = dict(decode.fragments).get(dtype)
-    summed, consumers = summed_k(product, policy.tile_k), policy.warps // 4
+    fragments = dict(decode.fragments).get(dtype, Fragments(None, None))
+    summed, consumers = summed_k(product, policy), policy.warps // 4
     chunk = min(64, summed or 64)
     box_bytes = min(_plane_bytes(product, policy.tile_k), _SWIZZLE)
     a_layout = gl.NVMMASharedLayout(chunk * dtype.itemsize, 8 * dtype.itemsize)
@@ -88,8 +101,6 @@ def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
     box = 1, policy.tile_n // (2 * PAIRED.value), 2, PAIRED.value, box_bytes * 8 // bits
     # Where rows are many, a group's last tile is worth a shorter wgmma. Each height is a copy of the loop.
     heights = {64: 2, 128: 3}.get(policy.tile_m, 1) if product.grouped else 1
-    gathers = product.a.gather is not None
-    a_box = policy.tile_m >> heights - 1, chunk
     entries = _table(decode.table, decode.group_size, 1, policy)
     blocks = product.b_blocks
     scales = _table(blocks.term.buffer.mT, blocks.k, blocks.columns, policy) if blocks else Table()
@@ -97,7 +108,6 @@ def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
     return {
         "entries": entries,
         "scales": scales,
-        "a_map": None if gathers else TensorMap(tensor_maps.a_in_memory_order(product), a_box, a_layout),
         "b_map": TensorMap(b_by_pairs(product), box, gl.NVMMASharedLayout(box_bytes, bits, rank=5)),
         "staging": Staging(
             stages=policy.stages,
@@ -107,16 +117,15 @@ def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
             chunk=chunk,
             boxes=product.planes * _plane_bytes(product, policy.tile_k) // box_bytes,
             entries=entries.in_step,
+            scales=_scales_in_step(product, policy),
             summed=summed,
-            decode=fragments and fragments.decode,
-            prepare=fragments and fragments.prepare,
-            factor=fragments.factor if fragments else 1,
+            **fragments._asdict(),
             a_layout=a_layout,
             b_layout=gl.NVMMASharedLayout(box_bytes, bits),
             gather_layout=_gather_layout(policy.tile_m, VECTOR_BYTES // dtype.itemsize),
-            producer_warps=4 if gathers or entries.depth or scales.depth else 1,
             producer_registers=shares.producer,
             consumer_registers=shares.consumer,
+            looks_ahead=policy.fast_sums ^ (policy.tile_m >= 64),
             # With a short K, looking a tile up takes as long as computing it. Neighbours find theirs in L1.
             in_runs=policy.atomic ^ (policy.band == 1 and product.k <= 1024 and policy.tile_m <= 64),
         ),

@@ -1,7 +1,8 @@
 """The producer's side of the ring. `hopper/pipeline.py` explains `taken` and the mbarriers' phases.
 
-TMA brings b's codes as they are stored. Rows of scales are too short and too unevenly aligned for it, so the
-producer's threads load those, and convert each once for all the lanes that will use it.
+TMA brings b's codes as they are stored, and cp.async the rows of a that exist. Rows of scales are too short
+and too unevenly aligned for either, so the producer's threads load those, and convert each once for all the
+lanes that will use it.
 """
 
 import triton.language as tl
@@ -17,6 +18,7 @@ from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, Ring, Staging, T
 from tilework.ops.gemm.hopper.epilogue import prefetch
 
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -30,30 +32,24 @@ def make_ring(factors: Factors, b_map: tl.tensor_descriptor, tiling: Tiling, sta
     )
     # The compiler drops a table that is not used.
     entries = gl.allocate_shared_memory(gl.int16, [stages, tiling.columns, staging.entries or 1], _PLAIN)
-    sums: gl.constexpr = tiling.depth // (staging.summed or tiling.depth)
-    scales = gl.allocate_shared_memory(gl.float32, [stages, tiling.columns, sums], _PLAIN)
+    of_scales: gl.constexpr = gl.float32 if staging.summed else dtype
+    scales = gl.allocate_shared_memory(of_scales, [stages, tiling.columns, staging.scales or 1], _PLAIN)
+    peaks = gl.allocate_shared_memory(gl.int32, [stages, 4], _FLAT)
     ready = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     # One thread arrives with TMA's expected bytes, one after the tables, and each after its cp.async.
-    tables: gl.constexpr = 1 if staging.entries + staging.summed > 0 else 0
+    tables: gl.constexpr = 1 if staging.entries + staging.scales > 0 else 0
     for stage in gl.static_range(stages):
-        mbarrier.init(
-            ready.index(stage), count=1 + tables + (0 if factors.a.gather is None else GROUP_THREADS)
-        )
+        mbarrier.init(ready.index(stage), count=1 + tables + GROUP_THREADS)
         mbarrier.init(free.index(stage), count=staging.consumers)
     fence_async_shared()
-    return Ring(a, b, entries, scales, ready, free)
+    return Ring(a, b, entries, scales, peaks, ready, free)
 
 
 @gluon.jit
-def height_of(tile: Tile, tiling: Tiling, staging: Staging) -> tl.tensor:
-    """The least of the kernel's heights that holds the tile's rows."""
-    height = gl.to_tensor(tiling.rows)
-    for halved in gl.static_range(1, staging.heights):
-        height = gl.where(
-            tile.end_row - tile.first_row <= tiling.rows >> halved, tiling.rows >> halved, height
-        )
-    return height
+def stage_and_phase(taken: tl.tensor, staging: Staging) -> tuple[tl.tensor, tl.tensor]:
+    rounds = (taken.to(gl.uint32) // staging.stages).to(gl.int32)
+    return taken - rounds * staging.stages, rounds & 1
 
 
 @gluon.jit
@@ -65,44 +61,31 @@ def load_tile(
     tile: Tile,
     entries: Table,
     scales: Table,
-    a_map: tl.tensor_descriptor,
     b_map: tl.tensor_descriptor,
     tiling: Tiling,
     staging: Staging,
 ) -> None:
     """The producer's K loop for one tile."""
-    if factors.a.gather is not None:
-        rows = gl.arange(0, tiling.rows, gl.SliceLayout(1, staging.gather_layout))
-        ks = gl.arange(0, tiling.depth, gl.SliceLayout(0, staging.gather_layout))
-        window = open_window(extent, tile, rows, ks)
-    a_bytes: gl.constexpr = tiling.rows * tiling.depth * ring.a.dtype.itemsize
-    b_bytes: gl.constexpr = staging.boxes * ring.b.shape[1] * ring.b.shape[2] * b_map.dtype.itemsize
-
-    for step in range(tile.end_step):
-        stage, k = (taken + step) % staging.stages, step * tiling.depth
-        ready = ring.ready.index(stage)
+    rows = gl.arange(0, tiling.rows, gl.SliceLayout(1, staging.gather_layout))
+    ks = gl.arange(0, tiling.depth, gl.SliceLayout(0, staging.gather_layout))
+    window = open_window(extent, tile, rows, ks)
+    a = releases.reinterpret(
+        ring.a, ring.a.dtype, [staging.stages, tiling.rows, tiling.depth], staging.a_layout
+    )
+    for step in range(tile.first_step, tile.end_step):
+        stage, phase = stage_and_phase(taken + step - tile.first_step, staging)
+        k, ready = step * tiling.depth, ring.ready.index(stage)
         # These are in flight while the producer waits.
-        raw_entries = _load_table(entries, factors, extent, tile, k, tiling)
-        raw_scales = _load_table(scales, factors, extent, tile, k, tiling)
-        mbarrier.wait(ring.free.index(stage), (taken + step) // staging.stages & 1 ^ 1)
-        if factors.a.gather is not None:
-            mbarrier.expect(ready, b_bytes)
-            _load_b(ring, stage, step, factors, extent, tile, b_map, staging)
-            live = window.live_rows
-            if not factors.whole_steps:
-                live &= ks[None, :] < factors.depth - k
-            whole = releases.reinterpret(
-                ring.a, ring.a.dtype, [staging.stages, tiling.rows, tiling.depth], staging.a_layout
-            )
-            releases.pointer_load(whole.index(stage), locate(factors.a, window, ks[None, :]) + k, live)
-            async_copy.mbarrier_arrive(ready, increment_count=False)
-        else:
-            height = height_of(tile, tiling, staging)
-            for halved in gl.static_range(staging.heights):
-                mbarrier.expect(ready, b_bytes + (a_bytes >> halved), pred=height == tiling.rows >> halved)
-            _load_b(ring, stage, step, factors, extent, tile, b_map, staging)
-            _load_a(ring, stage, k, tile.first_row, height, a_map, tiling, staging)
-        if staging.entries + staging.summed > 0:
+        raw_entries = _load_table(entries, factors, extent, tile, step, tiling)
+        raw_scales = _load_table(scales, factors, extent, tile, step, tiling)
+        mbarrier.wait(ring.free.index(stage), phase ^ 1)
+        _load_b(ring, stage, step, factors, extent, tile, b_map, staging)
+        live = window.live_rows
+        if not factors.whole_steps:
+            live &= ks[None, :] < factors.depth - k
+        releases.pointer_load(a.index(stage), locate(factors.a, window, ks[None, :]) + k, live)
+        async_copy.mbarrier_arrive(ready, increment_count=False)
+        if staging.entries + staging.scales > 0:
             _store_tables(ring, stage, raw_entries, raw_scales, staging)
 
 
@@ -118,9 +101,13 @@ def _load_b(
     staging: Staging,
 ) -> None:
     """`b_map` is [groups, blocks, 2, 8, K], so gated pairs arrive 8 rows apart."""
-    boxes = releases.reinterpret(ring.b, b_map.dtype, [ring.b.shape[0]] + b_map.block_shape, b_map.layout)
+    shape: gl.constexpr = [ring.b.shape[0]] + b_map.block_shape  # noqa: RUF005 (Triton has no unpacking)
+    boxes = releases.reinterpret(ring.b, b_map.dtype, shape, b_map.layout)
     in_plane: gl.constexpr = staging.boxes // factors.planes
     block = tile.first_column // (2 * PAIRED if extent.pairing == "none" else PAIRED)
+    mbarrier.expect(
+        ring.ready.index(stage), staging.boxes * ring.b.shape[1] * ring.b.shape[2] * b_map.dtype.itemsize
+    )
     for box in gl.static_range(staging.boxes):
         start = (step * in_plane + box % in_plane) * ring.b.shape[2]
         if factors.planes > 1:  # a last step may run into the next plane, where a is zero
@@ -130,41 +117,14 @@ def _load_b(
 
 
 @gluon.jit
-def _load_a(
-    ring: Ring,
-    stage: tl.tensor,
-    k: tl.tensor,
-    first_row: tl.tensor,
-    height: tl.tensor,
-    a_map: tl.tensor_descriptor,
-    tiling: Tiling,
-    staging: Staging,
-) -> None:
-    """In boxes of the least height, so that a short tile loads no more than it multiplies."""
-    least: gl.constexpr = a_map.block_shape[0]
-    pieces: gl.constexpr = tiling.rows // least
-    chunks: gl.constexpr = tiling.depth // staging.chunk
-    boxes = releases.reinterpret(
-        ring.a, a_map.dtype, [ring.a.shape[0] * pieces, least, staging.chunk], a_map.layout
-    )
-    for piece in gl.static_range(pieces):
-        for chunk in gl.static_range(chunks):
-            corner = first_row + piece * least, k + chunk * staging.chunk
-            target = boxes.index((stage * chunks + chunk) * pieces + piece)
-            releases.tma_load(a_map, corner, ring.ready.index(stage), target, piece * least < height)
-
-
-@gluon.jit
 def _rows_of(table: Table, extent: Extent, tile: Tile, tiling: Tiling) -> tl.tensor:
     """Where each of the tile's columns starts in a table, in the order of b's stage, as [columns, 1]."""
     places = gl.arange(0, tiling.columns, gl.SliceLayout(1, table.layout))[:, None]
     if extent.pairing == "none":
         columns = gl.minimum(tile.first_column + places, extent.columns - 1)
     else:
-        pairs = gl.minimum(
-            tile.first_column + places // (2 * PAIRED) * PAIRED + places % PAIRED, extent.columns - 1
-        )
-        is_up = places // PAIRED % 2
+        pairs = tile.first_column + places // (2 * PAIRED) * PAIRED + places % PAIRED
+        pairs, is_up = gl.minimum(pairs, extent.columns - 1), places // PAIRED % 2
         columns = pairs + is_up * extent.columns if extent.pairing == "halves" else 2 * pairs + is_up
     group = table.pointer + tl.cast(tile.group, gl.int64) * table.group_stride * table.vector
     return group + columns // table.columns * table.column_stride * table.vector
@@ -172,12 +132,12 @@ def _rows_of(table: Table, extent: Extent, tile: Tile, tiling: Tiling) -> tl.ten
 
 @gluon.jit
 def _load_table(
-    table: Table, factors: Factors, extent: Extent, tile: Tile, k: tl.tensor, tiling: Tiling
+    table: Table, factors: Factors, extent: Extent, tile: Tile, step: tl.tensor, tiling: Tiling
 ) -> tl.tensor:
     if table.depth == 0:
-        return k
+        return 0
     else:
-        first = k // (table.depth * table.in_step) * table.in_step
+        first = step // (table.depth * table.in_step // tiling.depth) * table.in_step
         blocks = first + gl.arange(0, table.in_step, gl.SliceLayout(0, table.layout))[None, :]
         pointers = _rows_of(table, extent, tile, tiling) + blocks * table.block_stride
         if factors.whole_steps:
@@ -197,12 +157,19 @@ def warm_table(table: Table, extent: Extent, tile: Tile, tiling: Tiling) -> None
 def _store_tables(
     ring: Ring, stage: tl.tensor, entries: tl.tensor, scales: tl.tensor, staging: Staging
 ) -> None:
-    if staging.entries > 0:
+    if staging.entries:
         prepared = staging.prepare(entries, ring.a.dtype)
         ring.entries.index(stage).store(prepared[0].to(gl.int16, bitcast=True))
         if len(prepared) > 1:
             scales = prepared[1]
-    if staging.summed > 0:
+    if staging.careful is not None:  # each warp finds its own, which takes no barrier
+        layout: gl.constexpr = entries.type.layout
+        in_warp: gl.constexpr = min(layout.threads_per_warp[0] * entries.shape[1], entries.numel // 4)
+        by_warp = entries.to(gl.int32).reshape(entries.numel // (4 * in_warp), 4, in_warp)
+        ring.peaks.index(stage).store(gl.max(gl.max(by_warp, 0), 1))
+    if staging.summed:
         ring.scales.index(stage).store(scales.to(gl.float32) * staging.factor)
+    elif staging.scales:
+        ring.scales.index(stage).store(scales.to(ring.a.dtype))
     releases.barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring.ready.index(stage))
