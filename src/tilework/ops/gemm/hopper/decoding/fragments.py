@@ -15,12 +15,9 @@ _ALL_TO_A_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.jit
-def is_rare(ring: Ring, stage: tl.tensor, staging: Staging) -> tl.tensor:
-    """Whether the step needs the format's careful decoder."""
-    if staging.careful is None:
-        return False
-    else:
-        return gl.max(ring.peaks.index(stage).load(_ALL_TO_A_THREAD), 0) > staging.largest
+def largest(ring: Ring, stage: tl.tensor) -> tl.tensor:
+    """Of the values behind the stage's entries."""
+    return gl.max(ring.peaks.index(stage).load(_ALL_TO_A_THREAD), 0)
 
 
 @gluon.jit
@@ -66,7 +63,7 @@ def load(
 
 @gluon.jit
 def decode(
-    loaded: tl.tuple, is_rare: tl.tensor, ks: tl.tensor, factors: Factors, staging: Staging
+    loaded: tl.tuple, ks: tl.tensor, factors: Factors, staging: Staging, CAREFUL: gl.constexpr
 ) -> tl.tensor:
     dtype: gl.constexpr = factors.a.pointer.dtype.element_ty
     if staging.decode is None:
@@ -74,12 +71,8 @@ def decode(
         return gl.convert_layout(weights, ks.type.layout, assert_trivial=True)
     else:
         entries = loaded[1] if staging.entries else None
-        if staging.careful is None:  # noqa: SIM114 (only the second test is made at run time)
-            weights = staging.decode(loaded[0], ks // 2 % 4, entries, dtype)
-        elif not is_rare:
-            weights = staging.decode(loaded[0], ks // 2 % 4, entries, dtype)
-        else:
-            weights = staging.careful(loaded[0], ks // 2 % 4, entries, dtype)
+        DECODE: gl.constexpr = staging.careful if CAREFUL else staging.decode
+        weights = DECODE(loaded[0], ks // 2 % 4, entries, dtype)
         if staging.scales and not staging.summed:
             scales = loaded[len(loaded) - 1]
             weights = gl.inline_asm_elementwise(

@@ -70,7 +70,7 @@ def budget(product: Product, policy: GemmPolicy, gpu: Gpu) -> Budget:
     """As many blocks as an SM's shared memory and registers hold, so that one's stalls hide in the others."""
     consumers = policy.warps // 4
     accumulators = policy.tile_n // (consumers * UNIT.value) + bool(summed_k(product, policy))
-    needed = accumulators * policy.tile_m // 2 + 72  # two chunks of weights, their codes, and addresses
+    needed = accumulators * policy.tile_m // 2 + 64  # two chunks of weights, their codes, and addresses
     producer = 56 if policy.tile_m > 32 else 48
     ring = policy.stages * stage_bytes(product, policy)
     shared = ring + consumers * scratch_bytes(policy.tile_m) + _RESERVED

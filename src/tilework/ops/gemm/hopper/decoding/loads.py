@@ -167,9 +167,7 @@ def _store_tables(
         in_warp: gl.constexpr = min(layout.threads_per_warp[0] * entries.shape[1], entries.numel // 4)
         by_warp = entries.to(gl.int32).reshape(entries.numel // (4 * in_warp), 4, in_warp)
         ring.peaks.index(stage).store(gl.max(gl.max(by_warp, 0), 1))
-    if staging.summed:
-        ring.scales.index(stage).store(scales.to(gl.float32) * staging.factor)
-    elif staging.scales:
-        ring.scales.index(stage).store(scales.to(ring.a.dtype))
+    if staging.scales:
+        ring.scales.index(stage).store((scales.to(gl.float32) * staging.factor).to(ring.scales.dtype))
     releases.barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring.ready.index(stage))

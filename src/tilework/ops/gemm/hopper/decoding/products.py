@@ -30,7 +30,34 @@ def multiply_tile(
     staging: Staging,
     FIRST: gl.constexpr,
 ) -> tl.tuple:
-    """The accumulators of the consumer's units, from unit FIRST, each [columns of b, rows of a].
+    """The accumulators of the consumer's units, from unit FIRST, each [columns of b, rows of a]."""
+    end = taken + steps
+    taken, first, second = _multiply_steps(
+        ring, taken, end, blank, blank, factors, tiling, staging, FIRST, False
+    )
+    if staging.careful is not None:  # a loop of its own, since a branch in every chunk cost a tenth
+        _, first, second = _multiply_steps(
+            ring, taken, end, first, second, factors, tiling, staging, FIRST, True
+        )
+    if staging.scales == 0 and staging.factor != 1:
+        first, second = first * staging.factor, second * staging.factor
+    return (first,) if staging.units == 1 else (first, second)
+
+
+@gluon.jit
+def _multiply_steps(
+    ring: Ring,
+    taken: tl.tensor,
+    end: tl.tensor,
+    current: tl.tensor,
+    other: tl.tensor,
+    factors: Factors,
+    tiling: Tiling,
+    staging: Staging,
+    FIRST: gl.constexpr,
+    CAREFUL: gl.constexpr,
+) -> tl.tuple:
+    """Go on to `end`, or to a step that needs the careful decoder. Return that step and the accumulators.
 
     With `staging.summed`, wgmma sums each block of K apart, and the sum is scaled as it is added. No wgmma
     stays in flight from one step into the next: if any register spilled, ptxas would then serialise them all.
@@ -38,33 +65,35 @@ def multiply_tile(
     chunks: gl.constexpr = tiling.depth // staging.chunk
     turns: gl.constexpr = staging.units * chunks
     in_sum: gl.constexpr = staging.summed // staging.chunk
-    SUMS: gl.constexpr = blank.type.layout
+    AHEAD: gl.constexpr = staging.looks_ahead and not CAREFUL
+    SUMS: gl.constexpr = current.type.layout
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4 // ring.a.dtype.itemsize)
     ks = gl.arange(0, staging.chunk, gl.SliceLayout(0, OPERAND))[None, :]
     ks += gl.zeros((UNIT, 1), gl.int32, OPERAND)
-    current, other, partial = blank, blank, blank
-    if staging.looks_ahead:
-        stage, is_rare, first = _open_step(ring, taken, ks, factors, tiling, staging, FIRST)
-    for step in range(taken, taken + steps):
-        if not staging.looks_ahead:
-            stage, is_rare, first = _open_step(ring, step, ks, factors, tiling, staging, FIRST)
-        held, weights = stage, fragments.unpacked(first)
+    stage, goes_on = _await_step(ring, taken, end, staging, CAREFUL)
+    if AHEAD:
+        first = _first_chunk(ring, stage, ks, factors, tiling, staging, FIRST, CAREFUL)
+    while goes_on:
+        if not AHEAD:
+            first = _first_chunk(ring, stage, ks, factors, tiling, staging, FIRST, CAREFUL)
+        held, weights, partial = stage, fragments.unpacked(first), gl.zeros_like(current)
+        taken += 1
         for turn in gl.static_range(1, turns + 1):
             if turn < turns:
                 loaded = fragments.load(ring, held, ks, factors, tiling, staging, FIRST * chunks + turn)
             a = ring.a.index(held * chunks + (turn - 1) % chunks)
-            if blank.shape[1] < tiling.rows:
-                a = a.slice(0, blank.shape[1])
+            if current.shape[1] < tiling.rows:
+                a = a.slice(0, current.shape[1])
             if in_sum:
                 partial = _multiply(weights, a, partial, (turn - 1) % in_sum > 0)
             else:
                 current = _multiply(weights, a, current, True)
 
             if turn < turns:
-                weights = fragments.decode(loaded, is_rare, ks, factors, staging)
-            elif staging.looks_ahead:  # the last step opens itself again, which is cheaper than a branch
-                following = min(step + 1, taken + steps - 1)
-                stage, is_rare, first = _open_step(ring, following, ks, factors, tiling, staging, FIRST)
+                weights = fragments.decode(loaded, ks, factors, staging, CAREFUL)
+            elif AHEAD:
+                stage, goes_on = _await_step(ring, taken, end, staging, CAREFUL)
+                first = _first_chunk(ring, stage, ks, factors, tiling, staging, FIRST, CAREFUL)
 
             if in_sum and turn % in_sum == 0:
                 scales = _scales_of_sum(ring, held, FIRST * chunks // in_sum + turn // in_sum - 1).load(SUMS)
@@ -75,28 +104,39 @@ def multiply_tile(
                 current, other = other, current
         releases.barrier()  # one thread arrives for all four warps
         mbarrier.arrive(ring.free.index(held))
-    if in_sum == 0 and staging.factor != 1:
-        current, other = current * staging.factor, other * staging.factor
-    return (current,) if staging.units == 1 else (current, other)
+        if not AHEAD:
+            stage, goes_on = _await_step(ring, taken, end, staging, CAREFUL)
+    return taken, current, other
 
 
 @gluon.jit
-def _open_step(
+def _await_step(
+    ring: Ring, taken: tl.tensor, end: tl.tensor, staging: Staging, CAREFUL: gl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its stage, and whether this loop takes it. What is read from a step past the end is never used."""
+    stage, phase = stage_and_phase(taken, staging)
+    goes_on = taken < end
+    mbarrier.wait(ring.ready.index(stage), phase, pred=goes_on)
+    if staging.careful is not None and not CAREFUL:
+        goes_on &= fragments.largest(ring, stage) <= staging.largest
+    return stage, goes_on
+
+
+@gluon.jit
+def _first_chunk(
     ring: Ring,
-    taken: tl.tensor,
+    stage: tl.tensor,
     ks: tl.tensor,
     factors: Factors,
     tiling: Tiling,
     staging: Staging,
     FIRST: gl.constexpr,
-) -> tl.tuple:
-    """Wait for a step's stage, and decode its first chunk."""
-    stage, phase = stage_and_phase(taken, staging)
-    mbarrier.wait(ring.ready.index(stage), phase)
-    fence_async_shared()  # as in `hopper/pipeline.py`
-    is_rare = fragments.is_rare(ring, stage, staging)
+    CAREFUL: gl.constexpr,
+) -> tl.tensor:
     loaded = fragments.load(ring, stage, ks, factors, tiling, staging, FIRST * tiling.depth // staging.chunk)
-    return stage, is_rare, fragments.packed(fragments.decode(loaded, is_rare, ks, factors, staging))
+    weights = fragments.decode(loaded, ks, factors, staging, CAREFUL)
+    fence_async_shared()  # before wgmma reads what cp.async wrote, as in `hopper/pipeline.py`
+    return fragments.packed(weights)
 
 
 @gluon.jit
