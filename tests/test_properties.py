@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import oracles
 import tilework as tw
+from formats.weights import FORMATS, meaning, random_weight
 from moe.layers import random_experts, random_tokens
 from ops.gemm.paths import random_matrix
 from ops.reduce.schedules import check
@@ -118,6 +119,23 @@ def test_gemm(device, seed_number, request):
     ]
     for actual, product in ((dense, a.double() @ b[0].double()), (grouped, torch.cat(runs))):
         assert_rows_close(actual.flatten(), (product + operand).flatten())
+
+
+@pytest.mark.gpu
+@seeds(len(FORMATS))
+def test_decoding_on_hopper(hopper, seed_number):
+    draw, format = Draw(seed_number), FORMATS[seed_number]
+    m, n, k = draw.size(400), 16 * draw.size(20), 32 * draw.size(30)
+    tile_m, warps = [8, 16, 32, 64, 128, 144, 144][seed_number], draw.choice([4, 8])
+    tiles = tile_m, warps * draw.choice([16, 32]), draw.choice([64, 128]), warps, draw.randint(2, 3)
+    split_k = draw.randint(1, 3) if tile_m < 144 else 1
+    policy = tw.GemmPolicy("hopper-decoding", draw.choice(["direct", "cshuffle"]), *tiles, split_k=split_k)
+    weight = random_weight(format, 3, n, k, group_size=draw.choice([32, 128]), device="cuda")
+    a, ends = torch.randn(m, k, device="cuda").bfloat16(), [*sorted(draw.randint(0, m) for _ in range(2)), m]
+    with dirty_memory():
+        out = tw.grouped_gemm(a, weight.mT, torch.tensor(ends, device="cuda"), policy=policy)
+    runs = zip(a.double().tensor_split(ends[:2]), meaning(weight), strict=True)
+    assert_rows_close(out, torch.cat([run @ matrix.T for run, matrix in runs]))
 
 
 @seeds(4)

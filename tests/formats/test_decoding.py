@@ -1,5 +1,8 @@
 """Hopper's decoding pipeline, under Policies of its own. The other files here reach it by default."""
 
+import re
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,22 +11,25 @@ import tilework as tw
 from formats.test_experts import assert_matches, weight_only
 from formats.test_four_bits import with_every_scale
 from formats.test_mxfp4_fp8 import E4M3
-from formats.weights import FORMATS, FOUR_BITS, meaning, random_weight
-from moe.layers import random_tokens
+from formats.weights import DTYPES, FORMATS, FOUR_BITS, meaning, random_weight
+from moe.layers import random_experts, random_tokens
 from support import assert_rows_close, dirty_memory
+from test_extending import storing
+from tilework.runtime.compiler import compile_launch
 
-# Between them: every height, one and two consumers of one and two units, and both epilogues.
+# Between them: every height, one and two consumers of one and two units, both epilogues, and split-K.
 TILES = {
     "8": ("direct", 8, 64, 512, 4, 2),
-    "16": ("cshuffle", 16, 128, 256, 8, 3),
+    "16": ("cshuffle", 16, 128, 256, 8, 3, 2, 3),
     "32": ("direct", 32, 128, 128, 4, 3),
     "64": ("cshuffle", 64, 256, 64, 8, 4),
-    "128": ("cshuffle", 128, 256, 128, 8, 2),
+    "128": ("cshuffle", 128, 128, 128, 8, 2),
+    "144": ("cshuffle", 144, 256, 128, 8, 2),
 }
 
 
 def policy(tiles):
-    return tw.GemmPolicy("decoding", *TILES[tiles])
+    return tw.GemmPolicy("hopper-decoding", *TILES[tiles])
 
 
 def on_hopper(test):
@@ -55,11 +61,12 @@ def test_every_code_with_every_scale(format, tiles, dtype):
         ("32", 416, None, True),
         ("64", 352, 128, False),
         ("128", 736, 64, True),
+        ("144", 736, None, True),
     ],
 )
 def test_groups_of_every_height(format, tiles, inputs, group_size, gated):
     """With more tiles than SMs, a partial tile of columns, and operands of every shape."""
-    ends = torch.tensor([0, 1, 33, 98, 227, 227, 1500, 1531], device="cuda")
+    ends = torch.tensor([0, 1, 33, 98, 227, 227, 1387, 1531], device="cuda")
     weight = random_weight(format, 8, 3120, inputs, group_size=group_size, device="cuda")
     a, columns = torch.randn(1531, inputs, device="cuda").bfloat16(), 1560 if gated else 3120
     operands = [torch.randn(shape, device="cuda") for shape in [(columns,), (1531, 1), (1531, columns)]]
@@ -81,7 +88,7 @@ def test_groups_of_every_height(format, tiles, inputs, group_size, gated):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "interleaved", "dtype"),
-    [(1, True, torch.bfloat16), (40, False, torch.half), (450, True, torch.bfloat16)],
+    [(1, True, torch.bfloat16), (150, False, torch.half), (450, True, torch.bfloat16)],
 )
 def test_the_layer_chooses_it(format, tokens, interleaved, dtype):
     biases = {
@@ -91,7 +98,9 @@ def test_the_layer_chooses_it(format, tokens, interleaved, dtype):
     experts = weight_only(format, 7, 1088, 352, "cuda", 64, interleaved=interleaved, **biases)
     dtype = torch.bfloat16 if format == "mxfp4" else dtype
     chosen = tw.explain(tw.moe_layer, *random_tokens(tokens, experts, dtype), experts, 2).policy
-    assert chosen.gate_up.pipeline == chosen.down.pipeline == "decoding"
+    assert {chosen.gate_up.pipeline, chosen.down.pipeline} == {
+        "swapped" if tokens == 1 and format in DTYPES else "hopper-decoding"
+    }
     assert_matches(experts, tokens, dtype)
 
 
@@ -103,3 +112,89 @@ def test_fp8_activations_meet_scales_far_apart(tiles):
     a = torch.eye(608, device="cuda").bfloat16() * 448
     out = tw.gemm(a, weight.mT, out_dtype=torch.float32, policy=policy(tiles))
     assert torch.equal(out.double(), 448 * meaning(weight).T)
+
+
+@on_hopper
+@pytest.mark.parametrize("tiles", ["8", "144"])
+def test_large_scales_may_begin_in_any_step(tiles):
+    weight = random_weight("mxfp4", 1024, 1536, device="cuda")
+    for column, group in enumerate(range(0, 48, 6)):
+        weight.scale[128 * column + 17 * column % 128, group] = 129 + column
+    a = torch.eye(1536, device="cuda").bfloat16()
+    assert torch.equal(tw.gemm(a, weight.mT, policy=policy(tiles)).double(), meaning(weight).T)
+
+
+@on_hopper
+@pytest.mark.parametrize("tiles", ["16", "144"])
+def test_a_users_epilogue(tiles):
+    weight, a = random_weight("nvfp4", 80, 416, device="cuda"), torch.randn(150, 416, device="cuda").half()
+    storing(3.0)
+    assert tw.gemm(a, weight.mT, policy=replace(policy(tiles), epilogue="numbered")).eq(3).all()
+
+
+@on_hopper
+@pytest.mark.parametrize("format", ["int4", "int4 with zeros"])
+def test_tall_tiles_round_int4_as_dequantising_does(format):
+    weight = with_every_scale(format, "cuda")
+    out = tw.gemm(torch.eye(64, device="cuda").bfloat16(), weight.mT, policy=policy("144"))
+    assert torch.equal(out, meaning(weight).T.bfloat16())
+
+
+@pytest.mark.parametrize(("out_dtype", "rounds"), [(torch.bfloat16, True), (torch.float32, False)])
+def test_only_a_bf16_result_gets_rounded_weights(out_dtype, rounds):
+    weight, a = (
+        random_weight("int4", 4096, 512, group_size=128, device="meta"),
+        torch.empty(4096, 512, device="meta"),
+    )
+    plan = tw.explain(tw.gemm, a.bfloat16(), weight.mT, out_dtype=out_dtype, gpu="h100")
+    assert ("scales" in plan.launches[0].notes) == rounds
+
+
+@pytest.mark.parametrize(
+    ("format", "columns", "inputs", "group_size", "tiles", "message"),
+    [
+        ("int4", 24, 256, 128, "8", "not a multiple of 16"),
+        ("int4", 32, 48, None, "8", "16-byte boundaries"),
+        ("int4", 32, 192, 96, "8", "groups of 96 are no power of two"),
+        ("int8", 32, 256, 128, "144", "no partial sums"),
+    ],
+)
+def test_refusals(format, columns, inputs, group_size, tiles, message):
+    weight, a = (
+        random_weight(format, columns, inputs, group_size=group_size),
+        torch.empty(8, inputs).bfloat16(),
+    )
+    with pytest.raises(ValueError, match=message):
+        tw.explain(tw.gemm, a, weight.mT, policy=policy(tiles), gpu="h100")
+    assert tw.explain(tw.gemm, a, weight.mT, gpu="h100").launches
+
+
+def touched_in_flight(sass):
+    """The instructions that use an accumulator's registers between its wgmma and the wait for that."""
+    groups, found = [set()], []
+    for line in sass:
+        if wgmma := re.search(r"GMMA\.64x(\d+)x\S+ R(\d+)", line):
+            groups[-1] |= set(range(int(wgmma[2]), int(wgmma[2]) + int(wgmma[1]) // 2))
+            groups += [set()] * ("gsb0" in line)
+        elif wait := re.search(r"DEPBAR\.LE gsb0, 0x(\d)", line):
+            groups = groups[-1 - int(wait[1]) :]
+        elif set(map(int, re.findall(r"\bR(\d+)", line))) & set().union(*groups):
+            found.append(line)
+    return found
+
+
+def test_an_accumulator_copied_in_flight_is_seen():
+    sass = ["HGMMA.64x8x16.F32.BF16 R24, R28, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x1"]
+    sass += ["MOV R6, R27", "WARPGROUP.DEPBAR.LE gsb0, 0x0", "MOV R7, R26"]
+    assert touched_in_flight(sass) == ["MOV R6, R27"]
+
+
+@pytest.mark.parametrize("gpu", ["h100"])
+@pytest.mark.parametrize(("scheme", "tokens"), [("int4", 128), ("mxfp4", 1), ("bf12", 4096)])
+def test_compiled_wgmmas_overlap_and_keep_their_accumulators(gpu, scheme, tokens):
+    experts = random_experts(32, 2880, 2880, torch.bfloat16, "meta").quantize(scheme)
+    plan = tw.explain(tw.moe_layer, *random_tokens(tokens, experts, torch.bfloat16), experts, 4, gpu=gpu)
+    (launch,) = (each for each in plan.launches if each.name == "down")
+    sass = compile_launch(launch, plan.gpu).asm["sass"].splitlines()
+    waits = sum("DEPBAR.LE gsb0" in line for line in sass)
+    assert 0 < waits < sum("GMMA" in line for line in sass) and not touched_in_flight(sass)

@@ -121,8 +121,6 @@ def test_kernels_refuse_steps_of_16():
     a, policy = torch.empty(8, 64).half(), tw.GemmPolicy("swapped", "direct", 16, 64, 16, 4, 2)
     with pytest.raises(ValueError, match="tile_k=16; use from 32"):
         tw.explain(tw.gemm, a, random_weight("nvfp4", 16, 64).mT, policy=policy, gpu="h100")
-    with pytest.raises(ValueError, match="group_size is 16; in 4 bits"):
-        tw.explain(tw.gemm, a, random_weight("int4", 16, 64, group_size=16).mT, gpu="h100")
 
 
 BYTES = torch.ones(4, 32, dtype=torch.uint8)

@@ -31,7 +31,9 @@ def test_codes_are_multiplied_exactly(device, dtype, path):
     weight = random_weight("mxfp4", 48, 224, device=device, inputs=E4M3)
     with dirty_memory():
         out = tw.gemm(a, weight.mT, out_dtype=torch.float32, policy=path.policy(dtype))
-    assert_rows_close(out, a.double() @ meaning(weight).T)
+    # By default Hopper multiplies these in fp8, whose sums are judged as in test_scales.py.
+    sums_fp8 = a.is_cuda and path.pipeline is None and dtype != torch.float32
+    assert_rows_close(out, a.double() @ meaning(weight).T, torch.float16 if sums_fp8 else None)
 
 
 @pytest.mark.no_interpreter

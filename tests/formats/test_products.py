@@ -8,7 +8,7 @@ import oracles
 import tilework as tw
 from formats.weights import DTYPES, FORMATS, meaning, random_weight
 from ops.gemm.paths import Path
-from support import INTERPRETED, LAYOUTS, assert_rows_close, dirty_memory
+from support import LAYOUTS, assert_rows_close, dirty_memory
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 _PATHS = [Path("pointer", "direct"), Path("pointer", "cshuffle"), Path("swapped", "direct")]
@@ -51,7 +51,7 @@ def test_a_nan_code_spoils_only_its_own_output(device):
 @every_path
 @pytest.mark.parametrize(("inputs", "group_size"), [(224, None), (224, 128), (224, 96), (160, 32)])
 def test_groups_with_an_epilogue(device, format, path, inputs, group_size):
-    if format in DTYPES:  # they also take groups of 48 and 16 on every pipeline
+    if format in DTYPES:  # TMA can start on their groups of 48 and 16 too
         group_size = {96: 48, 32: 16}.get(group_size, group_size)
     weight = random_weight(format, 144, inputs, group_size=group_size, device=device)
     a, bias = torch.randn(70, inputs, device=device).half(), torch.randn(72, device=device)
@@ -70,15 +70,21 @@ def test_groups_with_an_epilogue(device, format, path, inputs, group_size):
 @every_format
 @pytest.mark.parametrize(
     ("rows", "inputs", "group_size"),
-    [(1, 46, 1), (5, 46, 7), (40, 300, 100), (3, 600, 288), (130, 78, 500), (4, 0, None), (0, 32, 16)],
+    [
+        (1, 46, 1),
+        (5, 46, 7),
+        (20, 200, 33),
+        (9, 96, 16),
+        (40, 300, 100),
+        (3, 600, 288),
+        (130, 78, 500),
+        (4, 0, None),
+        (0, 32, 16),
+    ],
 )
 def test_any_group_size(device, dtype, format, rows, inputs, group_size):
     weight = random_weight(format, 19, inputs, group_size=group_size, device=device, scale_dtype=dtype)
     a = torch.randn(rows, inputs, device=device).to(dtype)
-    if weight.format == "int4" and group_size in (1, 7) and (INTERPRETED or a.is_cuda):
-        with pytest.raises(ValueError, match="a GPU needs an even one above 16"):
-            tw.gemm(a, weight.mT)
-        return
     with dirty_memory():
         assert_rows_close(tw.gemm(a, weight.mT), a.double() @ meaning(weight).T)
 

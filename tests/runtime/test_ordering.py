@@ -92,6 +92,13 @@ def calls():
         tw.Experts(weight_only.gate_up, weight_only.down, gate_up_order=order),
         4,
     )
+    yield (
+        tw.moe_layer,
+        x[:1],
+        logits[:1],
+        random_experts(16, 4096, 256, torch.bfloat16, "meta").quantize("mxfp4"),
+        4,
+    )
     yield vllm.moe_align_block_size, logits.int(), 64, 16
     yield tw.multi_reduce, x, ["sum"], 0
     yield tw.gemm, *factors(16, 256, 8192, device="meta")

@@ -38,7 +38,7 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
     is_sorted = sorting is not None
     products = gate_up_product(problem, is_sorted), down_product(problem, is_sorted, scatter=False)
     # Both GEMMs share one tile table, and so one tile_m. It is under 16 only if both ask for that.
-    low, high = sorted(tile_height(each, sort.routes, among, most=problem.tokens) for each in products)
+    low, high = sorted(tile_height(each, gpu, sort.routes, among, most=problem.tokens) for each in products)
     tile_m = max(low, min(high, 16))
 
     def gemm_policy(product: Product, height: int | None) -> GemmPolicy:
@@ -47,11 +47,15 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
         return choose_gemm_policy(product, gpu, height, problem.fast_sums)
 
     gate_up, down = (gemm_policy(each, tile_m) for each in products)
-    scatter = down.backend.SCATTERS
+    scatter = down.scatters
     shared = [gemm_policy(each, None) for pair in shared_products(problem)[:1] for each in pair]
     shared_gate_up, shared_down = shared or (None, None)
     first, second = (choose_quant_policy(w, gpu) if (w := each.quantization) else None for each in products)
-    ahead = 0 if sorting else _read_ahead(products[0].tiles(1, gate_up.tile_n), gpu)
+    ahead = (
+        0
+        if sorting or gate_up.pipeline == "hopper-decoding"
+        else _read_ahead(products[0].tiles(1, gate_up.tile_n), gpu)
+    )
     rest = shared_gate_up, shared_down, first, second
     return MoePolicy(routing, sorting, gate_up, down, scatter, *rest, read_ahead=ahead)
 

@@ -73,7 +73,7 @@ def candidates(arguments: tuple[Any, ...], gpu: str | None = None) -> list[Plan]
         overlap = plans[0].gpu.overlaps_launches and (rows <= 32 or current.down.overlap)
         tiles = tw.GemmPolicy(pipeline, epilogue, rows, columns, k_bytes // down.b.dtype.itemsize, *block)
         tiles = replace(tiles, band=band, overlap=overlap)
-        policy = replace(current, gate_up=tiles, down=tiles, scatter=tiles.backend.SCATTERS)
+        policy = replace(current, gate_up=tiles, down=tiles, scatter=tiles.scatters)
         with contextlib.suppress(ValueError):  # it does not suit this shape or this card
             plans.append(tw.explain(layer, *arguments, policy=policy, gpu=gpu))
     return plans

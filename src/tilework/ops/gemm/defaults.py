@@ -15,21 +15,20 @@ from tilework.runtime.gpu import Gpu
 from tilework.runtime.sizes import clamp, power_of_two
 
 
-def tile_height(product: Product, rows: int, groups: int, most: int | None = None) -> int:
+def tile_height(product: Product, gpu: Gpu, rows: int, groups: int, most: int | None = None) -> int:
     """Tall enough that nearly every group fits one tile, and so has its b read once."""
     mean = rows / max(groups, 1)
     crowded = rows if groups == 1 else math.ceil(mean + 2 * mean**0.5)  # two standard deviations up
-    # With fp32 inputs, or block scales' second accumulator, only one 128-row block would fit an SM.
-    tallest = 64 if product.dtype == torch.float32 or product.k_block else 128
+    tallest = max(backend.tallest(product, gpu) for backend in BACKENDS)
     # The N of one mma.sync is 8. The shorter MMA leaves issue slots to a decoder.
     shortest = 8 if product.decode and product.dtype != torch.float32 else 16
-    return power_of_two(clamp(least(crowded, most or rows), shortest, tallest))
+    return min(power_of_two(clamp(least(crowded, most or rows), shortest, tallest)), tallest)
 
 
 def choose_gemm_policy(
     product: Product, gpu: Gpu, tile_m: int | None = None, fast_sums: bool = False
 ) -> GemmPolicy:
-    tile_m = tile_m or tile_height(product, product.rows, product.groups)
+    tile_m = tile_m or tile_height(product, gpu, product.rows, product.groups)
     settled = {
         "band": 8 if product.rows > max(product.groups, 1) * tile_m else 1,
         # PDL saves a microsecond or two, which only a short kernel feels. It slowed long ones.

@@ -73,7 +73,7 @@ class OuterProblem(Problem):
 
 def _choose(problem: OuterProblem, gpu: Gpu) -> GemmPolicy:
     product = problem.product
-    policy = choose_gemm_policy(product, gpu, tile_height(product, product.rows_in_a, 1))
+    policy = choose_gemm_policy(product, gpu, tile_height(product, gpu, product.rows_in_a, 1))
     return replace(policy, tile_k=min(policy.tile_k, STEP))
 
 

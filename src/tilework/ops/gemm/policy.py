@@ -15,13 +15,18 @@ class Backend(Protocol):
     """What a back end's module must define."""
 
     PIPELINES: dict[str, str]  # by name, what a printed Plan says of each
-    SCATTERS: bool  # whether it stores scattered rows about as fast as consecutive ones
     WIDEST_PROMOTED: int  # the largest tile_n at which it promotes fp8 sums to fp32 without spills
     # For `tilework tune`: pipeline, epilogue, tile_m, tile_n, bytes of K, warps and stages of past winners.
     TRIALS: list[tuple[Any, ...]]
 
     def why_not(self, product: Product, pipeline: str, gpu: Gpu) -> str | None:
         """The reason why `pipeline` cannot run this product, or None if it can."""
+
+    def tallest(self, product: Product, gpu: Gpu) -> int:
+        """The greatest tile_m that it would choose for this product, or 0 to leave that to the others."""
+
+    def scatters(self, pipeline: str) -> bool:
+        """Whether `pipeline` stores scattered rows about as fast as consecutive ones."""
 
     def choose(self, product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> "GemmPolicy | None":
         """Pick a pipeline and tiles, given the `settled` fields. None defers to the next back end."""
@@ -45,7 +50,7 @@ EPILOGUES = {
 
 @dataclass(frozen=True)
 class GemmPolicy(Policy):
-    pipeline: str  # "pointer", "swapped", "tma", "hopper" or "decoding"
+    pipeline: str  # "pointer", "swapped", "tma", "hopper" or "hopper-decoding"
     epilogue: str  # "direct" or "cshuffle"
     tile_m: int
     tile_n: int  # columns of b, so twice a gated product's columns of out
@@ -61,7 +66,10 @@ class GemmPolicy(Policy):
     def check(self) -> None:
         check_choice("pipeline", self.pipeline, [name for each in BACKENDS[::-1] for name in each.PIPELINES])
         check_choice("epilogue", self.epilogue, tuple(EPILOGUES))
-        check_power_of_two("tile_m", self.tile_m, 8 if self.pipeline in ("swapped", "decoding") else 16, 256)
+        if (self.pipeline, self.tile_m) != ("hopper-decoding", 144):
+            check_power_of_two(
+                "tile_m", self.tile_m, 8 if self.pipeline in ("swapped", "hopper-decoding") else 16, 256
+            )
         check_power_of_two("tile_n", self.tile_n, 16, 256)
         check_power_of_two("tile_k", self.tile_k, 16, 1024)
         check_power_of_two("warps", self.warps, 1, 16)
@@ -77,6 +85,10 @@ class GemmPolicy(Policy):
     @property
     def backend(self) -> Backend:
         return next(each for each in BACKENDS if self.pipeline in each.PIPELINES)
+
+    @property
+    def scatters(self) -> bool:
+        return self.backend.scatters(self.pipeline)
 
     @property
     def adds_atomically(self) -> bool:

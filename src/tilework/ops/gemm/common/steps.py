@@ -30,6 +30,11 @@ def load_a(factors: Factors, window: Window, step: tl.tensor, tiling: Tiling) ->
     ks = tl.arange(0, tiling.depth)[None, :]
     first, end = step_range(factors, step, tiling)
     live = window.live_rows
+    if (
+        factors.ragged_block % factors.codes_in_byte
+    ):  # a step may start mid-byte, and b's starts with the byte
+        ks -= first % 2
+        live &= ks >= 0
     if not factors.whole_steps:
         live &= ks < end - first
     pointers = locate(factors.a, window, ks) + tl.cast(first, tl.int64) * factors.a.column_stride

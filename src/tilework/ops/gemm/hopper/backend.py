@@ -22,9 +22,8 @@ from tilework.runtime.launch import Launch
 
 PIPELINES = {
     "hopper": "a producer keeps loading by TMA while two consumers run wgmma and finish tiles",
-    "decoding": "a producer keeps loading codes by TMA, and consumers decode them while their wgmma runs",
+    "hopper-decoding": "a producer keeps loading codes by TMA, and consumers decode them while their wgmma runs",
 }
-SCATTERS = False  # a TMA store cannot scatter rows
 WIDEST_PROMOTED = 256
 _STEP_BYTES = 128  # of K: the span of the widest swizzle
 _STAGES = {128: 6, 256: 4}  # by tile_n, as many as fit
@@ -41,13 +40,21 @@ def add_epilogue(name: str, store: Any) -> None:
     decoding.add_epilogue(name, store)
 
 
+def scatters(pipeline: str) -> bool:
+    return pipeline != "hopper"  # a TMA store cannot scatter rows
+
+
+def tallest(product: Product, gpu: Gpu) -> int:
+    return 0 if why_not(product, "hopper-decoding", gpu) else decoding.tallest(product)
+
+
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     a, b = product.a.buffer, product.b
     if not gpu.is_hopper:
         return f"{gpu.name} is not a Hopper GPU"
     if product.dtype == torch.float32:
         return "it does not multiply float32"
-    if pipeline == "decoding":
+    if pipeline == "hopper-decoding":
         return decoding.why_not(product)
     if product.k_block:
         return "it takes no group or block scales"
@@ -69,7 +76,7 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
 
 
 def check(policy: GemmPolicy, product: Product | None = None) -> None:
-    if policy.pipeline == "decoding":
+    if policy.pipeline == "hopper-decoding":
         return decoding.check(policy, product)
     if (policy.tile_m, policy.warps, policy.split_k) != (128, 8, 1):
         raise ValueError("The hopper pipeline needs tile_m=128, warps=8 (its two consumers) and split_k=1.")
@@ -79,7 +86,7 @@ def check(policy: GemmPolicy, product: Product | None = None) -> None:
 
 
 def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolicy | None:
-    if not why_not(product, "decoding", gpu):
+    if not why_not(product, "hopper-decoding", gpu):
         return decoding.choose(product, gpu, tile_m, **settled)
     if tile_m != 128 or why_not(product, "hopper", gpu) or not _wins(product, gpu):
         return None
@@ -103,7 +110,7 @@ def _wins(product: Product, gpu: Gpu) -> bool:
 
 
 def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
-    if policy.pipeline == "decoding":
+    if policy.pipeline == "hopper-decoding":
         yield from decoding.launches(product, policy, gpu)
         return
     arguments, tiles, notes = packed_product(product, policy, gpu)

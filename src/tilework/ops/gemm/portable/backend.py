@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 import triton
 
 from tilework.ops.gemm.common.arguments import LONGEST_FP8_SUM, Factors, Fusion, Tiling
@@ -25,7 +26,6 @@ from tilework.runtime.sizes import ceil_div, power_of_two
 
 __all__ = ["TRIALS", "WIDEST_PROMOTED", "choose"]
 
-SCATTERS = True
 PIPELINES = {
     "pointer": "cp.async or its like, which takes any strides on any GPU",
     "swapped": "b is the tall operand of the MMA, which suits few rows of a",
@@ -45,6 +45,15 @@ def add_epilogue(name: str, store: Any) -> None:
     _EPILOGUES[name] = triton.jit(wrapped_store(name, _USERS_EPILOGUE, store=store, **called))
 
 
+def scatters(pipeline: str) -> bool:
+    return True
+
+
+def tallest(product: Product, gpu: Gpu) -> int:
+    """With fp32 inputs, or block scales' second accumulator, only one 128-row block would fit an SM."""
+    return 64 if product.dtype == torch.float32 or product.k_block else 128
+
+
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     if pipeline == "tma" and not gpu.has_tma:
         return f"{gpu.name} has no TMA"
@@ -58,8 +67,6 @@ def check(policy: GemmPolicy, product: Product | None = None) -> None:
     if product and product.codes_in_byte > 1:
         # With a tile_k of 16, Triton 3.6's kernels gave wrong sums of 4-bit codes on an H100.
         shortest = 32
-        if product.k_block and (product.k_block <= 16 or product.k_block % 2):
-            raise ValueError(f"group_size is {product.k_block}; in 4 bits, a GPU needs an even one above 16.")
     if product and product.planes > 1:
         shortest = SHORTEST_IN_PLANES
     if product and (policy.tile_k < shortest or (policy.pipeline == "tma" and policy.tile_k > 256)):
@@ -69,7 +76,7 @@ def check(policy: GemmPolicy, product: Product | None = None) -> None:
 def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
     # Each step's sum is scaled, or moved to fp32, before the next step begins.
     longest = LONGEST_FP8_SUM.value if product.is_fp8 and not policy.fast_sums else policy.tile_k
-    in_block = max(power_of_two(product.k_block or longest), 16)
+    in_block = max(power_of_two(product.k_block or longest), 16 * product.codes_in_byte)
     policy = replace(policy, tile_k=min(policy.tile_k, longest, in_block))
     arguments, tiles, notes = packed_product(product, policy, gpu)
     if arguments["factors"].ragged_block and policy.pipeline not in _STOCK:  # a user's may assume equal steps

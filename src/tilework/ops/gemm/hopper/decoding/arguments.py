@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 UNIT = tl.constexpr(64)  # columns of b in one wgmma, whose M they are
+TAIL = tl.constexpr(16)  # the rows by which a tile of 144 exceeds a power of two
 PAIRED = tl.constexpr(8)  # a thread holds rows r and r + 8 of wgmma's A, so those are one gated pair
 
 
@@ -20,6 +21,7 @@ class Table(NamedTuple):
     depth: tl.constexpr = 0  # the K of a block, or 0 if there is no table
     columns: tl.constexpr = 1  # of b, that share a value
     in_step: tl.constexpr = 0  # blocks
+    fetched: tl.constexpr = 0  # blocks that one access to DRAM brings, or 0 if they lie apart
     layout: tl.constexpr = None  # of a step's values in the producer's registers
 
 
@@ -29,8 +31,11 @@ class Staging(NamedTuple):
     stages: tl.constexpr
     consumers: tl.constexpr
     units: tl.constexpr  # of each consumer
-    heights: tl.constexpr  # how many a tile may have, each half of the one before
+    rows: tl.constexpr  # of a tile, without its tail
+    has_tail: bool
+    heights: tl.constexpr  # how many a tile may have. It takes the least that holds its rows
     chunk: tl.constexpr  # the K that is decoded at once
+    chunks: tl.constexpr  # in a step
     boxes: tl.constexpr  # TMA boxes of b in a step
     entries: tl.constexpr  # of a column in a step
     scales: tl.constexpr  # likewise
@@ -56,6 +61,7 @@ class Ring(NamedTuple):
     is free."""
 
     a: tl.tensor  # [stages * chunks, rows, chunk]
+    tail: tl.tensor  # likewise
     b: tl.tensor  # [stages * boxes, columns, elements]
     entries: tl.tensor  # [stages, columns, blocks], for the decoder
     scales: tl.tensor  # likewise

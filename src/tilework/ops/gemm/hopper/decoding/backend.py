@@ -12,10 +12,10 @@ from tilework.ops.gemm.common.arguments import LONGEST_FP8_SUM
 from tilework.ops.gemm.common.packing import operand_of, packed_product, wrapped_store
 from tilework.ops.gemm.common.tensor_maps import is_column_major, is_mappable
 from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, UNIT
-from tilework.ops.gemm.hopper.decoding.defaults import choose
+from tilework.ops.gemm.hopper.decoding.defaults import choose, tallest
 from tilework.ops.gemm.hopper.decoding.epilogue import cshuffle_store, direct_store
 from tilework.ops.gemm.hopper.decoding.kernel import decoding_kernel
-from tilework.ops.gemm.hopper.decoding.layouts import b_by_pairs, budget, layouts
+from tilework.ops.gemm.hopper.decoding.layouts import b_by_pairs, budget, layouts, summed_k
 from tilework.ops.gemm.hopper.decoding.split import merge_kernel
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product, Term
@@ -25,7 +25,7 @@ from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
 from tilework.runtime.sizes import ceil_div
 
-__all__ = ["choose"]
+__all__ = ["choose", "tallest"]
 
 _STORES = {"direct": direct_store, "cshuffle": cshuffle_store}
 _USERS_STORE = """(result, fusion, own, extent, tile, PLACE: tl.constexpr):
@@ -55,14 +55,16 @@ def why_not(product: Product) -> str | None:
 
 def check(policy: GemmPolicy, product: Product | None) -> None:
     units = policy.tile_n // (16 * policy.warps)
-    if policy.warps not in (4, 8) or units not in (1, 2) or policy.tile_m > 128:
+    if policy.warps not in (4, 8) or units not in (1, 2) or policy.tile_m > 144:
         raise ValueError(
-            "The decoding pipeline needs warps=4 or 8 (one or two consumers), a tile_n of 64 or 128 for "
-            "each, tile_m <= 128 and atomic=False."
+            "The hopper-decoding pipeline needs warps=4 or 8 (one or two consumers), a tile_n of 64 or 128 "
+            "for each, tile_m <= 144 and atomic=False."
         )
+    if policy.tile_m == 144 and (policy.split_k > 1 or (product and summed_k(product, policy))):
+        raise ValueError("policy has tile_m=144, which takes no split-K and no partial sums; use 128.")
     longest = LONGEST_FP8_SUM.value if product and product.widened else 512
     if not 64 <= policy.tile_k <= longest or policy.stages < 2:
-        raise ValueError(f"The decoding pipeline needs a tile_k from 64 to {longest}, and stages >= 2.")
+        raise ValueError(f"The hopper-decoding pipeline needs tile_k from 64 to {longest} and stages >= 2.")
 
 
 def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
@@ -80,6 +82,8 @@ def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]
     shares = budget(product, policy, gpu)
     blocks = least(tiles * policy.split_k, shares.blocks * gpu.processors)
     notes["blocks"] = f"{shares.blocks} on each SM, which stay there"
+    if product.k_block and not summed_k(product, policy):
+        notes["scales"] = "multiply each weight, which rounds it to bf16"
     launched = {"overlap": policy.overlap, "notes": notes, "registers": shares.registers}
     yield Launch(product.name, decoding_kernel, blocks, arguments, **launched)
     if partials:

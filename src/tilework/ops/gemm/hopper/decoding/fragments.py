@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilework.ops.gemm.common.arguments import Factors, Tiling
+from tilework.ops.gemm.common.arguments import Factors
 from tilework.ops.gemm.hopper import releases
 from tilework.ops.gemm.hopper.decoding.arguments import UNIT, Ring, Staging
 
@@ -26,7 +26,6 @@ def load(
     stage: tl.tensor,
     ks: tl.tensor,
     factors: Factors,
-    tiling: Tiling,
     staging: Staging,
     TURN: gl.constexpr,
 ) -> tl.tuple:
@@ -34,7 +33,7 @@ def load(
 
     TURN counts through the step's chunks, one unit after another.
     """
-    chunks: gl.constexpr = tiling.depth // staging.chunk
+    chunks: gl.constexpr = staging.chunks
     PLACE: gl.constexpr = TURN // chunks
     CHUNK: gl.constexpr = TURN % chunks
     in_plane: gl.constexpr = staging.boxes // factors.planes
@@ -83,7 +82,7 @@ def decode(
 
 @gluon.jit
 def packed(weights: tl.tensor) -> tl.tensor:
-    """fp8 as one int32 in every four, or LLVM would carry each byte around a loop in a register of its own."""
+    """fp8 as one int32 in every four, or LLVM would carry each byte around a loop in its own register."""
     if weights.dtype.is_fp8():
         return gl.inline_asm_elementwise("mov.b32 $0, $4;", "=r,=r,=r,=r,r", [weights], gl.int32, True, 4)
     else:

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from tilework.ops.gemm.common.arguments import Extent, Factors, Fusion, Operand, Tile, Tiling
 from tilework.ops.gemm.common.partitioner import find_tile
 from tilework.ops.gemm.hopper.decoding import epilogue, loads, products, split
-from tilework.ops.gemm.hopper.decoding.arguments import Ring, Staging, Table
+from tilework.ops.gemm.hopper.decoding.arguments import TAIL, Ring, Staging, Table
 from tilework.tile.order import await_previous_kernel
 
 
@@ -69,6 +69,26 @@ def _own_tiles(row_tiles: tl.tensor, extent: Extent, tiling: Tiling, staging: St
 
 
 @gluon.jit
+def _next_tile(
+    tile: Tile,
+    index: tl.tensor,
+    row_tiles: tl.tensor,
+    factors: Factors,
+    extent: Extent,
+    tiling: Tiling,
+    staging: Staging,
+) -> Tile:
+    column = tile.first_column + tiling.width
+    if staging.in_runs and column < extent.columns:
+        tile = Tile(
+            tile.group, tile.first_row, tile.end_row, column, tile.split, tile.first_step, tile.end_step
+        )
+    else:
+        tile = find_tile(index, row_tiles, factors, extent, tiling)
+    return tile
+
+
+@gluon.jit
 def _produce(
     ring: Ring,
     row_tiles: tl.tensor,
@@ -85,7 +105,7 @@ def _produce(
     upcoming = find_tile(first, row_tiles, factors, extent, tiling)
     for index in range(first, end, stride):
         tile = upcoming  # looked up one tile ahead, to hide the latency of reading the table
-        upcoming = find_tile(min(index + stride, end - 1), row_tiles, factors, extent, tiling)
+        upcoming = _next_tile(tile, min(index + stride, end - 1), row_tiles, factors, extent, tiling, staging)
         if tile.first_row < tile.end_row:
             loads.load_tile(ring, taken, factors, extent, tile, entries, scales, b_map, tiling, staging)
             taken += tile.end_step - tile.first_step
@@ -111,14 +131,19 @@ def _consume(
     upcoming = find_tile(first, row_tiles, factors, extent, tiling)
     for index in range(first, end, stride):
         tile = upcoming
-        upcoming = find_tile(min(index + stride, end - 1), row_tiles, factors, extent, tiling)
+        upcoming = _next_tile(tile, min(index + stride, end - 1), row_tiles, factors, extent, tiling, staging)
         if tile.first_row < tile.end_row:
-            height = _height_of(tile, tiling, staging)
-            for halved in gl.static_range(staging.heights):
-                if staging.heights == 1 or height == tiling.rows >> halved:
+            rows = min(tile.end_row - tile.first_row, tiling.rows)
+            after = taken + tile.end_step - tile.first_step
+            for place in gl.static_range(staging.heights):
+                if staging.heights == 1 or (
+                    _height(place + 1, tiling.rows, staging.heights) < rows
+                    and rows <= _height(place, tiling.rows, staging.heights)
+                ):
                     _compute(
                         ring,
                         taken,
+                        after,
                         factors,
                         extent,
                         fusion,
@@ -127,16 +152,23 @@ def _consume(
                         tiling,
                         staging,
                         STORE,
-                        CONSUMER,
-                        halved,
+                        CONSUMER * staging.units,
+                        _height(place, tiling.rows, staging.heights),
                     )
-            taken += tile.end_step - tile.first_step
+            taken = after
+
+
+@gluon.constexpr_function
+def _height(place: int, tallest: int, count: int) -> int:
+    """Of a tile's `count` heights, such as 144, 128 and 64. After the last comes 0."""
+    return 0 if place == count else tallest if place == 0 else 1 << (tallest - 1).bit_length() - place
 
 
 @gluon.jit
 def _compute(
     ring: Ring,
     taken: tl.tensor,
+    end: tl.tensor,
     factors: Factors,
     extent: Extent,
     fusion: Fusion,
@@ -145,24 +177,31 @@ def _compute(
     tiling: Tiling,
     staging: Staging,
     STORE: gl.constexpr,
-    CONSUMER: gl.constexpr,
-    HALVED: gl.constexpr,
+    FIRST: gl.constexpr,
+    HEIGHT: gl.constexpr,
 ) -> None:
-    FIRST: gl.constexpr = CONSUMER * staging.units
-    blank, steps = products.blank_accumulator(factors, tiling.rows >> HALVED), tile.end_step - tile.first_step
+    """The consumer's units of one tile, from unit FIRST."""
+    blank = (products.blank_accumulator(factors, min(HEIGHT, staging.rows)),)
+    if staging.rows < HEIGHT:
+        blank += (products.blank_accumulator(factors, TAIL),)
     if tiling.splits == 1:
-        fetched = epilogue.fetch_vectors(blank, fusion, extent, tile, FIRST, staging.units)
-    accumulators = products.multiply_tile(ring, taken, steps, blank, factors, tiling, staging, FIRST)
-    if tiling.splits == 1:
-        epilogue.finish_units(accumulators, fetched, fusion, extent, tile, STORE, FIRST)
+        fetched = epilogue.fetch_vectors(blank[0], fusion, extent, tile, FIRST, staging.units)
+    sums = products.multiply_tile(ring, taken, end, blank, factors, staging, FIRST)
+    if tiling.splits > 1:
+        split.store_partials(_of_units(sums, 0, staging), partials, tile, tiling, FIRST)
+    elif len(blank) == 1:
+        epilogue.finish_units(_of_units(sums, 0, staging), fetched, fusion, extent, tile, STORE, FIRST)
     else:
-        split.store_partials(accumulators, partials, tile, tiling, FIRST)
+        tail = Tile(tile.group, tile.first_row + staging.rows, tile.end_row, tile.first_column, 0, 0, 0)
+        of_tail = epilogue.fetch_vectors(blank[1], fusion, extent, tail, FIRST, staging.units)
+        epilogue.finish_units(_of_units(sums, 0, staging), fetched, fusion, extent, tile, STORE, FIRST)
+        epilogue.finish_units(_of_units(sums, 1, staging), of_tail, fusion, extent, tail, STORE, FIRST)
 
 
 @gluon.jit
-def _height_of(tile: Tile, tiling: Tiling, staging: Staging) -> tl.tensor:
-    """The least of the kernel's heights that holds the tile's rows."""
-    height, rows = gl.to_tensor(tiling.rows), tile.end_row - tile.first_row
-    for halved in gl.static_range(1, staging.heights):
-        height = gl.where(rows <= tiling.rows >> halved, tiling.rows >> halved, height)
-    return height
+def _of_units(sums: tl.tuple, PIECE: gl.constexpr, staging: Staging) -> tl.tuple:
+    """One accumulator of each unit, times the decoder's factor unless scales have brought that."""
+    accumulators: tl.tuple = ()
+    for unit in gl.static_range(staging.units):
+        accumulators += (sums[unit][PIECE] * (1 if staging.scales else staging.factor),)
+    return accumulators

@@ -7,6 +7,7 @@ import torch
 from triton.experimental.gluon import language as gl
 
 from tilework.formats.format import Fragments
+from tilework.ops.gemm.hopper.arguments import GROUP_THREADS
 from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, UNIT, Staging, Table
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
@@ -18,6 +19,7 @@ from tilework.runtime.sizes import ceil_div
 _SWIZZLE = 128  # bytes: the widest, and so the most that a row of a TMA box may have
 _REGISTERS = 512  # an SM's, for each thread of a warpgroup
 _RESERVED = 1024  # bytes of shared memory that each block costs beyond its own
+_DRAM_BYTES = 64  # that one access brings into L2
 _ONE_BLOCK = 2**30  # a K that no row reaches
 
 
@@ -49,7 +51,7 @@ def summed_k(product: Product, policy: GemmPolicy) -> int:
     if product.widened:
         return policy.tile_k
     # Two units of 128 rows leave no registers for a partial sum.
-    if can_scale_weights(product) and policy.tile_m == 128 and policy.tile_n == 32 * policy.warps:
+    if can_scale_weights(product) and policy.tile_m >= 128 and policy.tile_n == 32 * policy.warps:
         return 0
     return min(product.k_block or 0, policy.tile_k)
 
@@ -72,8 +74,7 @@ def budget(product: Product, policy: GemmPolicy, gpu: Gpu) -> Budget:
     accumulators = policy.tile_n // (consumers * UNIT.value) + bool(summed_k(product, policy))
     needed = accumulators * policy.tile_m // 2 + 64  # two chunks of weights, their codes, and addresses
     producer = 56 if policy.tile_m > 32 else 48
-    ring = policy.stages * stage_bytes(product, policy)
-    shared = ring + consumers * scratch_bytes(policy.tile_m) + _RESERVED
+    shared = policy.stages * stage_bytes(product, policy) + _other_bytes(policy)
     most = min((gpu.shared_bytes + _RESERVED) // shared, 4)
     for blocks in range(max(most, 1), 0, -1):
         registers = _REGISTERS // (blocks * (consumers + 1)) // 8 * 8
@@ -84,9 +85,13 @@ def budget(product: Product, policy: GemmPolicy, gpu: Gpu) -> Budget:
     return Budget(blocks, registers, registers * (consumers + 1) - consumers * consumer, consumer)
 
 
-def scratch_bytes(tile_m: int) -> int:
-    """What Triton takes for one consumer's changes of layout."""
-    return min(128 * tile_m, 4096) + 256
+def stages_that_fit(product: Product, policy: GemmPolicy, gpu: Gpu, blocks: int) -> int:
+    return ((gpu.shared_bytes + _RESERVED) // blocks - _other_bytes(policy)) // stage_bytes(product, policy)
+
+
+def _other_bytes(policy: GemmPolicy) -> int:
+    """Of a block's shared memory. Most is what Triton takes for each consumer's changes of layout."""
+    return policy.warps // 4 * (min(128 * policy.tile_m, 4096) + 256) + _RESERVED
 
 
 def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
@@ -100,8 +105,10 @@ def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
     bits = 8 * product.b.dtype.itemsize
     box = 1, policy.tile_n // (2 * PAIRED.value), 2, PAIRED.value, box_bytes * 8 // bits
     # Where rows are many, a group's last tile is worth a shorter wgmma. Each height is a copy of the loop.
-    heights = {64: 2, 128: 3}.get(policy.tile_m, 1) if product.grouped else 1
-    entries = _table(decode.table, decode.group_size, 1, policy)
+    rows = min(policy.tile_m, 128)
+    heights = {64: 2, 128: 2, 144: 3}.get(policy.tile_m, 1) if product.grouped else 1
+    is_by_row = decode.one_a_step and not product.k_block
+    entries = _table(decode.table, _ONE_BLOCK if is_by_row else decode.group_size, 1, policy)
     blocks = product.b_blocks
     scales = _table(blocks.term.buffer.mT, blocks.k, blocks.columns, policy) if blocks else Table()
     shares = budget(product, policy, gpu)
@@ -113,8 +120,11 @@ def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
             stages=policy.stages,
             consumers=consumers,
             units=policy.tile_n // (consumers * UNIT.value),
+            rows=rows,
+            has_tail=policy.tile_m > rows,
             heights=heights,
             chunk=chunk,
+            chunks=policy.tile_k // chunk,
             boxes=product.planes * _plane_bytes(product, policy.tile_k) // box_bytes,
             entries=entries.in_step,
             scales=_scales_in_step(product, policy),
@@ -125,9 +135,9 @@ def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
             gather_layout=_gather_layout(policy.tile_m, VECTOR_BYTES // dtype.itemsize),
             producer_registers=shares.producer,
             consumer_registers=shares.consumer,
-            looks_ahead=policy.fast_sums ^ (policy.tile_m >= 64),
-            # With a short K, looking a tile up takes as long as computing it. Neighbours find theirs in L1.
-            in_runs=policy.atomic ^ (policy.band == 1 and product.k <= 1024 and policy.tile_m <= 64),
+            looks_ahead=policy.tile_m >= 64,
+            # With a short K, looking a tile up takes as long as computing it. A neighbour needs no lookup.
+            in_runs=policy.band == policy.split_k == 1 and product.k <= 1024 and heights == 1,
         ),
     }
 
@@ -148,13 +158,14 @@ def _table(values: Buffer | None, depth: int, columns: int, policy: GemmPolicy) 
     if values is None:
         return Table()
     (groups, _, length), (group_stride, column_stride, block_stride) = values.shape, values.strides
-    depth, group_stride = depth if length > 1 else _ONE_BLOCK, group_stride if groups > 1 else 0
+    group_stride = group_stride if groups > 1 else 0
     in_step = ceil_div(policy.tile_k, depth)
     widest = VECTOR_BYTES // values.dtype.itemsize if values.aligned and block_stride == 1 else 1
-    vector = math.gcd(widest, in_step, length, group_stride, column_stride)
+    of_thread = ceil_div(in_step * policy.tile_n, GROUP_THREADS.value)
+    vector = math.gcd(widest, of_thread, in_step, length, group_stride, column_stride)
     across = in_step // vector
     layout = gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
     counted = Varying(group_stride // vector), Varying(column_stride // vector)
-    return Table(
-        values, *counted, block_stride, Varying(length // vector), vector, depth, columns, in_step, layout
-    )
+    fetched = _DRAM_BYTES // values.dtype.itemsize if block_stride == 1 and not policy.atomic else 0
+    sizes = vector, depth, columns, in_step, fetched
+    return Table(values, *counted, block_stride, Varying(length // vector), *sizes, layout)

@@ -10,11 +10,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-from tilework.ops.gemm.common.arguments import Extent, Factors, Tile, Tiling
+from tilework.ops.gemm.common.arguments import Extent, Factors, Tile, Tiling, Window
 from tilework.ops.gemm.common.partitioner import locate, open_window
 from tilework.ops.gemm.hopper import releases
 from tilework.ops.gemm.hopper.arguments import GROUP_THREADS
-from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, Ring, Staging, Table
+from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, TAIL, Ring, Staging, Table
 from tilework.ops.gemm.hopper.epilogue import prefetch
 
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -25,8 +25,13 @@ _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 def make_ring(factors: Factors, b_map: tl.tensor_descriptor, tiling: Tiling, staging: Staging) -> Ring:
     stages: gl.constexpr = staging.stages
     dtype: gl.constexpr = factors.a.pointer.dtype.element_ty
-    chunks: gl.constexpr = tiling.depth // staging.chunk
-    a = gl.allocate_shared_memory(dtype, [stages * chunks, tiling.rows, staging.chunk], staging.a_layout)
+    chunks: gl.constexpr = stages * staging.chunks
+    a = gl.allocate_shared_memory(dtype, [chunks, staging.rows, staging.chunk], staging.a_layout)
+    tail = (
+        gl.allocate_shared_memory(dtype, [chunks, TAIL, staging.chunk], staging.a_layout)
+        if staging.has_tail
+        else a
+    )
     b = gl.allocate_shared_memory(
         b_map.dtype, [stages * staging.boxes, tiling.columns, b_map.block_shape[4]], staging.b_layout
     )
@@ -43,7 +48,7 @@ def make_ring(factors: Factors, b_map: tl.tensor_descriptor, tiling: Tiling, sta
         mbarrier.init(ready.index(stage), count=1 + tables + GROUP_THREADS)
         mbarrier.init(free.index(stage), count=staging.consumers)
     fence_async_shared()
-    return Ring(a, b, entries, scales, peaks, ready, free)
+    return Ring(a, tail, b, entries, scales, peaks, ready, free)
 
 
 @gluon.jit
@@ -66,12 +71,11 @@ def load_tile(
     staging: Staging,
 ) -> None:
     """The producer's K loop for one tile."""
-    rows = gl.arange(0, tiling.rows, gl.SliceLayout(1, staging.gather_layout))
+    ROWS: gl.constexpr = gl.SliceLayout(1, staging.gather_layout)
     ks = gl.arange(0, tiling.depth, gl.SliceLayout(0, staging.gather_layout))
-    window = open_window(extent, tile, rows, ks)
-    a = releases.reinterpret(
-        ring.a, ring.a.dtype, [staging.stages, tiling.rows, tiling.depth], staging.a_layout
-    )
+    window = open_window(extent, tile, gl.arange(0, staging.rows, ROWS), ks)
+    if staging.has_tail:
+        tail = open_window(extent, tile, staging.rows + gl.arange(0, TAIL, ROWS), ks)
     for step in range(tile.first_step, tile.end_step):
         stage, phase = stage_and_phase(taken + step - tile.first_step, staging)
         k, ready = step * tiling.depth, ring.ready.index(stage)
@@ -80,13 +84,30 @@ def load_tile(
         raw_scales = _load_table(scales, factors, extent, tile, step, tiling)
         mbarrier.wait(ring.free.index(stage), phase ^ 1)
         _load_b(ring, stage, step, factors, extent, tile, b_map, staging)
-        live = window.live_rows
-        if not factors.whole_steps:
-            live &= ks[None, :] < factors.depth - k
-        releases.pointer_load(a.index(stage), locate(factors.a, window, ks[None, :]) + k, live)
+        _load_a(ring.a, stage, factors, window, k, ks[None, :], staging)
+        if staging.has_tail:
+            _load_a(ring.tail, stage, factors, tail, k, ks[None, :], staging)
         async_copy.mbarrier_arrive(ready, increment_count=False)
         if staging.entries + staging.scales > 0:
             _store_tables(ring, stage, raw_entries, raw_scales, staging)
+
+
+@gluon.jit
+def _load_a(
+    chunks: tl.tensor,
+    stage: tl.tensor,
+    factors: Factors,
+    window: Window,
+    k: tl.tensor,
+    ks: tl.tensor,
+    staging: Staging,
+) -> None:
+    shape: gl.constexpr = [staging.stages, chunks.shape[1], ks.shape[1]]
+    stages = releases.reinterpret(chunks, chunks.dtype, shape, staging.a_layout)
+    live = window.live_rows
+    if not factors.whole_steps:
+        live &= ks < factors.depth - k
+    releases.pointer_load(stages.index(stage), locate(factors.a, window, ks) + k, live)
 
 
 @gluon.jit
@@ -118,8 +139,8 @@ def _load_b(
 
 @gluon.jit
 def _rows_of(table: Table, extent: Extent, tile: Tile, tiling: Tiling) -> tl.tensor:
-    """Where each of the tile's columns starts in a table, in the order of b's stage, as [columns, 1]."""
-    places = gl.arange(0, tiling.columns, gl.SliceLayout(1, table.layout))[:, None]
+    """Where each of the tile's columns starts in a table, in the order of b's stage."""
+    places = gl.arange(0, tiling.columns, gl.SliceLayout(1, table.layout))
     if extent.pairing == "none":
         columns = gl.minimum(tile.first_column + places, extent.columns - 1)
     else:
@@ -139,7 +160,14 @@ def _load_table(
     else:
         first = step // (table.depth * table.in_step // tiling.depth) * table.in_step
         blocks = first + gl.arange(0, table.in_step, gl.SliceLayout(0, table.layout))[None, :]
-        pointers = _rows_of(table, extent, tile, tiling) + blocks * table.block_stride
+        rows = _rows_of(table, extent, tile, tiling)
+        pointers = rows[:, None] + blocks * table.block_stride
+        if (
+            table.fetched
+            and first % table.fetched == 0
+            and first + table.fetched < table.length * table.vector
+        ):
+            prefetch(rows + first + table.fetched)
         if factors.whole_steps:
             return gl.load(pointers)
         else:
