@@ -70,8 +70,8 @@ def test_every_default_gpu_cell_has_tuned_tiles_for_vllm():
     ("scheme", "timed"),
     [
         ("fp8", {"vllm", "vllm-tuned"}),
-        ("mxfp4", {"humming", "triton-kernels"}),
-        ("mxfp4-fp8", {"humming"}),
+        ("mxfp4", {"humming", "humming-grouped", "triton-kernels"}),
+        ("mxfp4-fp8", {"humming", "humming-grouped"}),
         ("bf12", set()),
     ],
 )

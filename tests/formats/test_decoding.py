@@ -169,6 +169,25 @@ def test_refusals(format, columns, inputs, group_size, tiles, message):
     assert tw.explain(tw.gemm, a, weight.mT, gpu="h100").launches
 
 
+@pytest.mark.parametrize("gpu", ["h100"])
+@pytest.mark.parametrize(
+    ("format", "keywords", "rows", "out_dtype"),
+    [
+        ("mxfp4", {"inputs": E4M3}, 70, torch.float32),
+        ("nvfp4", {}, 32, torch.half),
+        ("fp8", {}, 64, torch.half),
+    ],
+)
+def test_default_policies_fit(gpu, format, keywords, rows, out_dtype):
+    weight = random_weight(format, 32768, 512, device="meta", **keywords)
+    a, by_row = torch.empty(rows, 512, device="meta").half(), torch.empty(rows, 1, device="meta").long()
+    plan = tw.explain(
+        tw.gemm, a, weight.mT, epilogue=torch.add, operands=[by_row], out_dtype=out_dtype, gpu=gpu
+    )
+    assert plan.policy.pipeline == "hopper-decoding"
+    assert plan.compile()[-1].metadata.shared <= plan.gpu.shared_bytes
+
+
 def touched_in_flight(sass):
     """The instructions that use an accumulator's registers between its wgmma and the wait for that."""
     groups, found = [set()], []

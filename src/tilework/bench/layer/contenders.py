@@ -11,7 +11,7 @@ import torch
 
 import tilework as tw
 from tilework.bench.layer.cases import Layer, Shape, Weights
-from tilework.bench.layer.humming import build_humming
+from tilework.bench.layer.humming import build_humming, build_humming_grouped
 from tilework.bench.layer.reference import plain_layer, plain_routing
 from tilework.bench.layer.sonicmoe import build_sonicmoe
 from tilework.bench.layer.triton_kernels import build_triton_kernels
@@ -59,12 +59,14 @@ class Peer(NamedTuple):
 
 _VLLM_MODULE = "vllm.model_executor.layers.fused_moe"
 _VLLM_SCHEMES = ("bf16", "int8", "fp8", "fp8-block")
+_HUMMING_SCHEMES = ("int4", "mxfp4", "nvfp4", "mxfp4-fp8")
 PEERS = {
     "vllm": Peer(build_vllm, _VLLM_MODULE, True, _VLLM_SCHEMES),
     "vllm-tuned": Peer(functools.partial(build_vllm, tuned=True), _VLLM_MODULE, True, _VLLM_SCHEMES),
     "sonicmoe": Peer(build_sonicmoe, "sonicmoe", needs_gpu=True),
     "transformers": Peer(build_transformers, "transformers.integrations.moe", needs_gpu=False),
-    "humming": Peer(build_humming, "humming.layer", True, ("int4", "mxfp4", "nvfp4", "mxfp4-fp8")),
+    "humming": Peer(build_humming, "humming.layer", True, _HUMMING_SCHEMES),
+    "humming-grouped": Peer(build_humming_grouped, "humming.layer", True, _HUMMING_SCHEMES),
     "triton-kernels": Peer(build_triton_kernels, _VLLM_MODULE, True, ("mxfp4",)),
 }
 # Timed only when named: each is the price of an option, not a rival.

@@ -95,9 +95,9 @@ def _copies_that_fit(shape: Shape, tokens: int, dtype: torch.dtype, device: torc
 
 
 def _cycling(build: Builder, shape: Shape, copies: Sequence[Weights]) -> Contender:
-    # Built on first use, so that a peer which cannot be built is reported like one that cannot run.
-    layer_on = functools.cache(lambda copy: build(shape, copies[copy]))
-    return lambda copy, x, logits: layer_on(copy)(x, logits)
+    # All are built on first use, which may still synchronise, and whose failure is reported.
+    layers = functools.cache(lambda: [build(shape, each) for each in copies])
+    return lambda copy, x, logits: layers()[copy](x, logits)
 
 
 def _calls_in_pass(shape: Shape, tokens: int, weights: Weights) -> int:

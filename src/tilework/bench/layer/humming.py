@@ -1,4 +1,4 @@
-"""Humming 0.1.21's indexed GEMMs on its own default tiles, with vLLM's routing, sort and sum."""
+"""Humming 0.1.21's GEMMs on its own default tiles, with vLLM's routing, sort and sum."""
 
 import functools
 import json
@@ -14,47 +14,76 @@ _FORMATS: dict[str, dict[str, str]] = {
     "nvfp4": {"b_dtype": "float4e2m1", "bs_dtype": "float8e4m3", "weight_scale_2_type": "channel"},
 }
 _SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a, 1.f + __expf(-a)) * b"}
-_INDEXED = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": "indexed"})
 
 
 def build_humming(shape: Shape, weights: Weights) -> Layer:
-    from humming.forward import may_process_input
-    from humming.tune import get_heuristics_config
+    """Its indexed GEMM gathers rows itself, and is vLLM's default."""
     from vllm.model_executor.layers.fused_moe import fused_topk
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
-    gate_up, down = _repacked(weights.gate_up), _repacked(weights.down)
-
-    @functools.cache
-    def tiles(gemm: Any, routes: int) -> tuple[int, str]:
-        chosen = get_heuristics_config(gemm.humming_config, shape_m=routes, gemm_type="indexed")
-        return chosen["block_shape"][0], json.dumps(chosen)
+    gate_up, down = (_Gemm(weight, "indexed") for weight in weights[:2])
 
     def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         shares, ids, _ = fused_topk(x, logits, shape.k, renormalize=True)
         routes, sorts = ids.numel(), {}
+        for height in {gemm.tiles(routes)["block_shape"][0] for gemm in (gate_up, down)}:
+            sort = moe_align_block_size(ids, height, shape.experts, ignore_invalid_experts=True)
+            sorts[height] = dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), sort, strict=True))
         for gemm, activation, k in ((gate_up, {}, shape.k), (down, _SWIGLU, 1)):
-            height, tuning = tiles(gemm, routes)
-            if height not in sorts:
-                sort = moe_align_block_size(ids, height, shape.experts, ignore_invalid_experts=True)
-                sorts[height] = dict(
-                    zip(("sorted_ids", "expert_ids", "num_tokens_padded"), sort, strict=True)
-                )
-            inputs, by_group, by_token = may_process_input(gemm.humming_config, x, **activation)
-            x = gemm(
-                inputs,
-                outputs=x.new_empty(routes, gemm.shape_n),
-                input_scale=by_token if by_group is None else by_group,
-                top_k=k,
-                valid_shape_m=routes,
-                compute_config=_INDEXED,
-                tuning_config=tuning,
-                **sorts[height],
-            )
+            sorted_routes = sorts[gemm.tiles(routes)["block_shape"][0]]
+            x = gemm(*gemm.prepared(x, **activation), routes, top_k=k, **sorted_routes)
         return moe_fused_mul_sum(x.view(-1, shape.k, shape.hidden), shares)
 
     return layer
+
+
+def build_humming_grouped(shape: Shape, weights: Weights) -> Layer:
+    """Its grouped GEMM takes a sorted copy of the rows, which can pay in a large batch."""
+    from vllm.model_executor.layers.fused_moe import fused_topk
+    from vllm.model_executor.layers.fused_moe import moe_permute_unpermute as copies
+
+    gate_up, down = (_Gemm(weight, "grouped_contiguous") for weight in weights[:2])
+    experts, device = shape.experts, weights.down.device
+    scratch = functools.cache(
+        lambda tokens: copies.MoEPermuteScratch(tokens, shape.k, experts, experts, device)
+    )
+
+    def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        shares, ids, _ = fused_topk(x, logits, shape.k, renormalize=True)
+        routes, out, (rows, scales) = ids.numel(), torch.empty_like(x), gate_up.prepared(x)
+        memory = {"permuted_hidden_states": rows.new_empty(routes, shape.hidden), "scratch": scratch(len(x))}
+        rows, scales, offsets, places, _ = copies.moe_permute(rows, scales, ids, experts, experts, **memory)
+        rows = gate_up(rows, scales, routes, expert_layout=offsets)
+        rows = down(*down.prepared(rows, **_SWIGLU), routes, expert_layout=offsets)
+        copies.moe_unpermute(out, rows, shares, places, offsets)
+        return out
+
+    return layer
+
+
+class _Gemm:
+    def __init__(self, weight: Any, kind: str) -> None:
+        from humming.tune import get_heuristics_config
+
+        self.layer = _repacked(weight)
+        self.settings = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": kind})
+        choose = functools.partial(get_heuristics_config, self.layer.humming_config, gemm_type=kind)
+        self.tiles = functools.cache(lambda routes: choose(shape_m=routes))
+
+    def prepared(self, x: torch.Tensor, **activation: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """After any activation and quantising, with the scales."""
+        from humming.forward import may_process_input
+
+        rows, by_group, by_token = may_process_input(self.layer.humming_config, x, **activation)
+        return rows, by_token if by_group is None else by_group
+
+    def __call__(
+        self, rows: torch.Tensor, scales: torch.Tensor | None, routes: int, **order: Any
+    ) -> torch.Tensor:
+        out = rows.new_empty(routes, self.layer.shape_n, dtype=torch.bfloat16)
+        configs = {"compute_config": self.settings, "tuning_config": json.dumps(self.tiles(routes))}
+        return self.layer(rows, outputs=out, input_scale=scales, valid_shape_m=routes, **configs, **order)
 
 
 def _repacked(weight: Any) -> Any:

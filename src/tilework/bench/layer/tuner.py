@@ -64,9 +64,10 @@ def candidates(arguments: tuple[Any, ...], gpu: str | None = None) -> list[Plan]
     ):
         if not height // 2 <= rows <= min(2 * height, max(len(x), 16)):
             continue
+        is_hoppers = pipeline.startswith("hopper")
         if down.planes > 1:  # as much of K as in 8 bits, decoded into the tall operand's registers
-            pipeline, k_bytes = "swapped", 2 * k_bytes
-        elif down.decode:  # decoding is slow with wgmma's operand in registers
+            pipeline, k_bytes = pipeline if is_hoppers else "swapped", 2 * k_bytes
+        elif down.decode and not is_hoppers:  # plain Triton decodes slowly into wgmma's registers
             pipeline, k_bytes = ("pointer", k_bytes) if pipeline == "swapped" else (pipeline, k_bytes // 2)
         pipeline = "pointer" if pipeline == "tma" and not plans[0].gpu.has_tma else pipeline
         band = 8 if len(x) * k > down.groups * rows else 1

@@ -19,7 +19,7 @@ def tile_height(product: Product, gpu: Gpu, rows: int, groups: int, most: int | 
     """Tall enough that nearly every group fits one tile, and so has its b read once."""
     mean = rows / max(groups, 1)
     crowded = rows if groups == 1 else math.ceil(mean + 2 * mean**0.5)  # two standard deviations up
-    tallest = max(backend.tallest(product, gpu) for backend in BACKENDS)
+    tallest = max(backend.tallest(product, gpu, mean) for backend in BACKENDS)
     # The N of one mma.sync is 8. The shorter MMA leaves issue slots to a decoder.
     shortest = 8 if product.decode and product.dtype != torch.float32 else 16
     return min(power_of_two(clamp(least(crowded, most or rows), shortest, tallest)), tallest)

@@ -22,11 +22,11 @@ class Backend(Protocol):
     def why_not(self, product: Product, pipeline: str, gpu: Gpu) -> str | None:
         """The reason why `pipeline` cannot run this product, or None if it can."""
 
-    def tallest(self, product: Product, gpu: Gpu) -> int:
-        """The greatest tile_m that it would choose for this product, or 0 to leave that to the others."""
+    def tallest(self, product: Product, gpu: Gpu, mean: float) -> int:
+        """The greatest tile_m that it would choose for groups of `mean` rows, or 0 for no opinion."""
 
-    def scatters(self, pipeline: str) -> bool:
-        """Whether `pipeline` stores scattered rows about as fast as consecutive ones."""
+    def scatters(self, policy: "GemmPolicy") -> bool:
+        """Whether it stores scattered rows about as fast as consecutive ones."""
 
     def choose(self, product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> "GemmPolicy | None":
         """Pick a pipeline and tiles, given the `settled` fields. None defers to the next back end."""
@@ -88,7 +88,7 @@ class GemmPolicy(Policy):
 
     @property
     def scatters(self) -> bool:
-        return self.backend.scatters(self.pipeline)
+        return self.backend.scatters(self)
 
     @property
     def adds_atomically(self) -> bool:

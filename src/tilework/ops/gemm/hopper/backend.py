@@ -22,12 +22,13 @@ from tilework.runtime.launch import Launch
 
 PIPELINES = {
     "hopper": "a producer keeps loading by TMA while two consumers run wgmma and finish tiles",
-    "hopper-decoding": "a producer keeps loading codes by TMA, and consumers decode them while their wgmma runs",
+    decoding.PIPELINE: "a producer loads codes by TMA, and consumers decode them while their wgmma runs",
 }
 WIDEST_PROMOTED = 256
 _STEP_BYTES = 128  # of K: the span of the widest swizzle
 _STAGES = {128: 6, 256: 4}  # by tile_n, as many as fit
 TRIALS: list[tuple] = [("hopper", "cshuffle", 128, n, _STEP_BYTES, 8, s) for n, s in _STAGES.items()]
+TRIALS += decoding.TRIALS
 
 _STORES = {"direct": direct_store, "cshuffle": cshuffle_store}
 _USERS_STORE = """(result, fusion, tile, own, wide, column, slot, out_map, staging):
@@ -40,12 +41,13 @@ def add_epilogue(name: str, store: Any) -> None:
     decoding.add_epilogue(name, store)
 
 
-def scatters(pipeline: str) -> bool:
-    return pipeline != "hopper"  # a TMA store cannot scatter rows
+def scatters(policy: GemmPolicy) -> bool:
+    """A TMA store cannot, and a tall tile's epilogue would wait for each row's route."""
+    return policy.tile_m <= 32
 
 
-def tallest(product: Product, gpu: Gpu) -> int:
-    return 0 if why_not(product, "hopper-decoding", gpu) else decoding.tallest(product)
+def tallest(product: Product, gpu: Gpu, mean: float) -> int:
+    return 0 if why_not(product, decoding.PIPELINE, gpu) else decoding.tallest(product, mean)
 
 
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
@@ -54,7 +56,7 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
         return f"{gpu.name} is not a Hopper GPU"
     if product.dtype == torch.float32:
         return "it does not multiply float32"
-    if pipeline == "hopper-decoding":
+    if pipeline == decoding.PIPELINE:
         return decoding.why_not(product)
     if product.k_block:
         return "it takes no group or block scales"
@@ -76,7 +78,7 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
 
 
 def check(policy: GemmPolicy, product: Product | None = None) -> None:
-    if policy.pipeline == "hopper-decoding":
+    if policy.pipeline == decoding.PIPELINE:
         return decoding.check(policy, product)
     if (policy.tile_m, policy.warps, policy.split_k) != (128, 8, 1):
         raise ValueError("The hopper pipeline needs tile_m=128, warps=8 (its two consumers) and split_k=1.")
@@ -86,7 +88,7 @@ def check(policy: GemmPolicy, product: Product | None = None) -> None:
 
 
 def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolicy | None:
-    if not why_not(product, "hopper-decoding", gpu):
+    if not why_not(product, decoding.PIPELINE, gpu):
         return decoding.choose(product, gpu, tile_m, **settled)
     if tile_m != 128 or why_not(product, "hopper", gpu) or not _wins(product, gpu):
         return None
@@ -110,7 +112,7 @@ def _wins(product: Product, gpu: Gpu) -> bool:
 
 
 def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
-    if policy.pipeline == "hopper-decoding":
+    if policy.pipeline == decoding.PIPELINE:
         yield from decoding.launches(product, policy, gpu)
         return
     arguments, tiles, notes = packed_product(product, policy, gpu)

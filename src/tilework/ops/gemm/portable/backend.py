@@ -45,11 +45,11 @@ def add_epilogue(name: str, store: Any) -> None:
     _EPILOGUES[name] = triton.jit(wrapped_store(name, _USERS_EPILOGUE, store=store, **called))
 
 
-def scatters(pipeline: str) -> bool:
+def scatters(policy: GemmPolicy) -> bool:
     return True
 
 
-def tallest(product: Product, gpu: Gpu) -> int:
+def tallest(product: Product, gpu: Gpu, mean: float) -> int:
     """With fp32 inputs, or block scales' second accumulator, only one 128-row block would fit an SM."""
     return 64 if product.dtype == torch.float32 or product.k_block else 128
 

@@ -21,7 +21,6 @@ class Table(NamedTuple):
     depth: tl.constexpr = 0  # the K of a block, or 0 if there is no table
     columns: tl.constexpr = 1  # of b, that share a value
     in_step: tl.constexpr = 0  # blocks
-    fetched: tl.constexpr = 0  # blocks that one access to DRAM brings, or 0 if they lie apart
     layout: tl.constexpr = None  # of a step's values in the producer's registers
 
 

@@ -12,7 +12,7 @@ from tilework.ops.gemm.common.arguments import LONGEST_FP8_SUM
 from tilework.ops.gemm.common.packing import operand_of, packed_product, wrapped_store
 from tilework.ops.gemm.common.tensor_maps import is_column_major, is_mappable
 from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, UNIT
-from tilework.ops.gemm.hopper.decoding.defaults import choose, tallest
+from tilework.ops.gemm.hopper.decoding.defaults import PIPELINE, TRIALS, choose, tallest
 from tilework.ops.gemm.hopper.decoding.epilogue import cshuffle_store, direct_store
 from tilework.ops.gemm.hopper.decoding.kernel import decoding_kernel
 from tilework.ops.gemm.hopper.decoding.layouts import b_by_pairs, budget, layouts, summed_k
@@ -25,7 +25,7 @@ from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
 from tilework.runtime.sizes import ceil_div
 
-__all__ = ["choose", "tallest"]
+__all__ = ["PIPELINE", "TRIALS", "choose", "tallest"]
 
 _STORES = {"direct": direct_store, "cshuffle": cshuffle_store}
 _USERS_STORE = """(result, fusion, own, extent, tile, PLACE: tl.constexpr):
@@ -84,7 +84,7 @@ def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]
     notes["blocks"] = f"{shares.blocks} on each SM, which stay there"
     if product.k_block and not summed_k(product, policy):
         notes["scales"] = "multiply each weight, which rounds it to bf16"
-    launched = {"overlap": policy.overlap, "notes": notes, "registers": shares.registers}
+    launched: dict[str, Any] = {"overlap": policy.overlap, "notes": notes, "registers": shares.registers}
     yield Launch(product.name, decoding_kernel, blocks, arguments, **launched)
     if partials:
         by_unit = replace(policy, tile_n=UNIT.value, warps=4, band=1, split_k=1)

@@ -12,45 +12,69 @@ import torch
 from tilework.ops.gemm.hopper.decoding import layouts
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
+from tilework.runtime.counts import least
 from tilework.runtime.gpu import Gpu
+from tilework.runtime.sizes import ceil_div, clamp
 
-# By tile_m: tile_n, tile_k, warps and blocks on an SM. Codes of 4 bits come first, then wider ones.
-_SHAPES = {
-    8: ((128, 256, 8, 2), (64, 256, 4, 2)),
-    16: ((128, 256, 8, 2), (64, 256, 4, 2)),
-    32: ((128, 128, 4, 3), (128, 128, 4, 2)),
-    64: ((256, 128, 8, 1), (256, 128, 8, 1)),
-    128: ((256, 128, 8, 1), (256, 64, 8, 1)),
-    144: ((256, 128, 8, 1), (256, 64, 8, 1)),
-}
-_MOST_STAGES = 6
+PIPELINE = "hopper-decoding"
+_SHORT = [(64, 256, 4, 4), (128, 256, 8, 3), (256, 128, 8, 4)]
+TRIALS = [
+    *((PIPELINE, "direct", rows, *tiles) for rows in (8, 16) for tiles in _SHORT),
+    *((PIPELINE, "cshuffle", rows, *tiles) for rows in (32, 64) for tiles in (*_SHORT[1:], (128, 128, 4, 4))),
+    *((PIPELINE, "cshuffle", rows, 256, 128, 8, 4) for rows in (128, 144)),
+]
+
+_SHORT_K = 256  # opening a tile and finishing it then take as long as its steps
 _SHORTEST_SPLIT = 1280  # of K. With less, the second launch takes longer than splitting saves
 
 
-def tallest(product: Product) -> int:
-    """A tile's time goes mostly to decoding, so a group that just overflows 128 rows should still be one."""
-    return 144 if product.grouped and not _needs_partial_sums(product) else 128
+def tallest(product: Product, mean: float) -> int:
+    """A tile of a few rows takes two thirds as long as a full one, and a tail adds only a fifth. So 144 pays
+    where groups of `mean` rows would often just overflow one or two tiles of 128."""
+    if not product.grouped or _needs_partial_sums(product) or product.k <= _SHORT_K:
+        return 128
+    usual = mean + mean**0.5  # one standard deviation up
+    return 144 if 124 < usual <= 156 or 248 < usual <= 296 else 128
 
 
 def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolicy | None:
     if tile_m <= 32 and product.k_in_element == 1:
         return None  # plain Triton decodes whole bytes as fast as memory delivers them
-    tile_n, tile_k, warps, blocks = _SHAPES[tile_m][product.codes_in_byte == 1]
-    if tile_m == 128 and (_needs_partial_sums(product) or 2 * product.tiles(128, 256) <= gpu.processors):
-        tile_n, tile_k = 128, 256 if product.widened else 128
-    elif tile_m == 64 and product.widened:
-        tile_n, tile_k, warps, blocks = 128, 256, 4, 2
-    elif product.codes_in_byte > 1 and product.row_groups and product.k < 4096:
-        tile_n, warps, blocks = 64, 4, 4  # one token's few, short tiles then spread evenly over the SMs
-    elif product.codes_in_byte > 1 and tile_m <= 16 and product.k <= 256:
-        tile_n, tile_k = 256, 128  # half as many tiles to open
-    epilogue = "cshuffle" if tile_m >= 32 else "direct"
-    policy = GemmPolicy("hopper-decoding", epilogue, tile_m, tile_n, tile_k, warps, 2, **settled)
-    fitting = layouts.stages_that_fit(product, policy, gpu, blocks)
-    policy = replace(policy, stages=max(2, min(fitting, _MOST_STAGES)))
-    if tile_m > 128 or (product.grouped and product.row_groups is None):
-        return policy
-    return _split(policy, product, gpu)
+    tile_n, tile_k, warps, blocks = (_short if tile_m <= 32 else _tall)(product, gpu, tile_m)
+    # Short tiles store too little to repay CShuffle. For fp32 it would take a stage's shared memory.
+    epilogue = "cshuffle" if tile_m >= 32 and product.out.buffer.dtype.itemsize == 2 else "direct"
+    policy = GemmPolicy(PIPELINE, epilogue, tile_m, tile_n, tile_k, warps, 2, **settled)
+    policy = replace(policy, stages=clamp(layouts.stages_that_fit(product, policy, gpu, blocks), 2, 6))
+    return policy if product.grouped and not product.row_groups else _split(policy, product, gpu)
+
+
+def _short(product: Product, gpu: Gpu, tile_m: int) -> tuple[int, int, int, int]:
+    """tile_n, tile_k, warps, and blocks on an SM."""
+    if product.planes > 1:  # bound by memory, which likes long runs of each plane
+        return (64, 256, 4, 2) if tile_m <= 16 else (128, 128, 4, 2)
+    if product.row_groups:  # narrow tiles spread one token's few evenly over the SMs
+        return (64, 256, 4, 4) if product.k < 4096 else (128, 256, 8, 2)
+    if tile_m == 32 and (product.k_block or product.widened):
+        return 128, 128, 8, 2  # partial sums leave two blocks no registers for a second unit
+    # A wide tile halves the producer's work, if there are still enough to fill the last wave well.
+    if (tile_m > 8 or product.k <= _SHORT_K) and _tiles(product, tile_m, 256) >= 5 * gpu.processors:
+        return 256, 128, 8, 2
+    return (128, 128, 4, 3) if tile_m == 32 else (128, 256, 8, 2)
+
+
+def _tall(product: Product, gpu: Gpu, tile_m: int) -> tuple[int, int, int, int]:
+    if product.widened:  # each step's sum is scaled, so steps are as long as fp8 sums may be
+        return (128, 256, 4, 2) if tile_m == 64 else (128, 256, 8, 1)
+    is_sparse = tile_m < 144 and 2 * _tiles(product, tile_m, 256) <= gpu.processors
+    if is_sparse or (tile_m == 128 and _needs_partial_sums(product)):
+        return 128, 128, 8, 1
+    return 256, 128, 8, 1
+
+
+def _tiles(product: Product, tile_m: int, tile_n: int) -> int:
+    """About how many there will be."""
+    rows = max(least(product.groups, product.rows), ceil_div(product.rows, tile_m))
+    return rows * ceil_div(product.b.shape[2], tile_n)
 
 
 def _needs_partial_sums(product: Product) -> bool:
@@ -62,8 +86,7 @@ def _needs_partial_sums(product: Product) -> bool:
 def _split(policy: GemmPolicy, product: Product, gpu: Gpu) -> GemmPolicy:
     """Where tiles are too few to give every SM its consumers, share K among blocks."""
     tiles = product.tiles(1 if product.row_groups else policy.tile_m, policy.tile_n)
-    slots = layouts.budget(product, policy, gpu).blocks * gpu.processors
-    splits = 1
-    while 2 * splits * tiles <= slots and product.k // (2 * splits) >= _SHORTEST_SPLIT and splits < 8:
+    slots, splits = layouts.budget(product, policy, gpu).blocks * gpu.processors, 1
+    while splits < 8 and product.k >= 2 * splits * _SHORTEST_SPLIT and 2 * splits * tiles <= slots:
         splits *= 2
     return replace(policy, split_k=splits)

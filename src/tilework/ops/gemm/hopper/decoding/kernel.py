@@ -181,7 +181,7 @@ def _compute(
     HEIGHT: gl.constexpr,
 ) -> None:
     """The consumer's units of one tile, from unit FIRST."""
-    blank = (products.blank_accumulator(factors, min(HEIGHT, staging.rows)),)
+    blank: tl.tuple = (products.blank_accumulator(factors, min(HEIGHT, staging.rows)),)
     if staging.rows < HEIGHT:
         blank += (products.blank_accumulator(factors, TAIL),)
     if tiling.splits == 1:

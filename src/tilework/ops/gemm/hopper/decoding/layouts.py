@@ -19,7 +19,6 @@ from tilework.runtime.sizes import ceil_div
 _SWIZZLE = 128  # bytes: the widest, and so the most that a row of a TMA box may have
 _REGISTERS = 512  # an SM's, for each thread of a warpgroup
 _RESERVED = 1024  # bytes of shared memory that each block costs beyond its own
-_DRAM_BYTES = 64  # that one access brings into L2
 _ONE_BLOCK = 2**30  # a K that no row reaches
 
 
@@ -166,6 +165,5 @@ def _table(values: Buffer | None, depth: int, columns: int, policy: GemmPolicy) 
     across = in_step // vector
     layout = gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
     counted = Varying(group_stride // vector), Varying(column_stride // vector)
-    fetched = _DRAM_BYTES // values.dtype.itemsize if block_stride == 1 and not policy.atomic else 0
-    sizes = vector, depth, columns, in_step, fetched
+    sizes = vector, depth, columns, in_step
     return Table(values, *counted, block_stride, Varying(length // vector), *sizes, layout)

@@ -160,14 +160,7 @@ def _load_table(
     else:
         first = step // (table.depth * table.in_step // tiling.depth) * table.in_step
         blocks = first + gl.arange(0, table.in_step, gl.SliceLayout(0, table.layout))[None, :]
-        rows = _rows_of(table, extent, tile, tiling)
-        pointers = rows[:, None] + blocks * table.block_stride
-        if (
-            table.fetched
-            and first % table.fetched == 0
-            and first + table.fetched < table.length * table.vector
-        ):
-            prefetch(rows + first + table.fetched)
+        pointers = _rows_of(table, extent, tile, tiling)[:, None] + blocks * table.block_stride
         if factors.whole_steps:
             return gl.load(pointers)
         else:
