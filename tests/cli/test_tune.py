@@ -30,7 +30,13 @@ def test_packed_weights_have_candidates(scheme):
     experts = random_experts(24, 512, 256, torch.bfloat16, "meta").quantize(scheme)
     plans = tuner.candidates((*random_tokens(16, experts, torch.bfloat16), experts, 4), "h100")
     assert len({plan.policy for plan in plans}) >= 5
-    assert {plan.policy.down.pipeline for plan in plans[1:]} == {"swapped" if scheme == "bf12" else "pointer"}
+    portable = "swapped" if scheme == "bf12" else "pointer"
+    assert {plan.policy.down.pipeline for plan in plans[1:]} == {portable, "hopper-decoding"}
+
+
+def test_fp32_has_candidates():
+    experts = random_experts(24, 512, 256, torch.float32, "meta")
+    assert len(tuner.candidates((*random_tokens(128, experts), experts, 4), "h100")) >= 5
 
 
 @pytest.mark.gpu

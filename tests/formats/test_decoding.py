@@ -109,9 +109,11 @@ def test_the_layer_chooses_it(format, tokens, interleaved, dtype):
 def test_fp8_activations_meet_scales_far_apart(tiles):
     weight = random_weight("mxfp4", 144, 608, device="cuda", inputs=E4M3)
     weight.scale.add_(torch.randint_like(weight.scale, 12)).add_(torch.randint_like(weight.scale[:, :1], 60))
-    a = torch.eye(608, device="cuda").bfloat16() * 448
+    weight.scale[0], weight.scale[0, 1] = 127, 101
+    a, expected = torch.eye(608, device="cuda").bfloat16() * 448, 448 * meaning(weight).T
+    weight.scale[0, 1] = 90  # past the documented limit, so it counts as 101
     out = tw.gemm(a, weight.mT, out_dtype=torch.float32, policy=policy(tiles))
-    assert torch.equal(out.double(), 448 * meaning(weight).T)
+    assert torch.equal(out.double(), expected)
 
 
 @on_hopper
@@ -134,13 +136,15 @@ def test_a_users_epilogue(tiles):
 
 @on_hopper
 @pytest.mark.parametrize("format", ["int4", "int4 with zeros"])
-def test_tall_tiles_round_int4_as_dequantising_does(format):
+def test_tall_tiles_round_int4_with_bf16_scales_as_dequantising_does(format):
     weight = with_every_scale(format, "cuda")
     out = tw.gemm(torch.eye(64, device="cuda").bfloat16(), weight.mT, policy=policy("144"))
     assert torch.equal(out, meaning(weight).T.bfloat16())
 
 
-@pytest.mark.parametrize(("out_dtype", "rounds"), [(torch.bfloat16, True), (torch.float32, False)])
+@pytest.mark.parametrize(
+    ("out_dtype", "rounds"), [(torch.bfloat16, True), (torch.half, False), (torch.float32, False)]
+)
 def test_only_a_bf16_result_gets_rounded_weights(out_dtype, rounds):
     weight, a = (
         random_weight("int4", 4096, 512, group_size=128, device="meta"),
@@ -186,6 +190,26 @@ def test_default_policies_fit(gpu, format, keywords, rows, out_dtype):
     )
     assert plan.policy.pipeline == "hopper-decoding"
     assert plan.compile()[-1].metadata.shared <= plan.gpu.shared_bytes
+
+
+def test_a_policy_that_does_not_fit_is_refused_before_compiling():
+    weight = random_weight("int4 with zeros", 256, 512, group_size=32)
+    a, tall = torch.empty(8, 512).bfloat16(), replace(policy("144"), stages=4)
+    with pytest.raises(ValueError, match="stages=4, but the shared memory of h100 holds 3"):
+        tw.explain(tw.gemm, a, weight.mT, policy=tall, gpu="h100")
+    with pytest.raises(ValueError, match="atomic=False"):
+        replace(policy("16"), atomic=True)
+
+
+def test_batch_invariance_does_not_depend_on_the_strides_of_x():
+    experts, x = weight_only("int4", 4, 256, 256, "meta", 128), torch.empty(8, 257, device="meta").bfloat16()
+    plans = [
+        tw.explain(
+            tw.moe_layer, each, torch.empty(8, 4, device="meta"), experts, 2, batch_invariant=True, gpu="h100"
+        )
+        for each in (x[:, :256], x[:, :256].contiguous())
+    ]
+    assert plans[0].policy == plans[1].policy
 
 
 def touched_in_flight(sass):

@@ -15,10 +15,11 @@ from tilework.formats import SCHEMES
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("tokens", [1, 128])
 def test_a_plans_workspace_is_for_the_tokens_alone(scheme, tokens):
-    """Each route's activations and output in bf16, and room for their codes and for the sort."""
+    """Each route's activations and output in bf16, and room for their codes and for the sort. One token's
+    routes may also have two partial sums of the output, in fp32."""
     experts = random_experts(32, 2880, 2880, torch.bfloat16, "meta").quantize(scheme)
     plan = tw.explain(tw.moe_layer, *random_tokens(tokens, experts, torch.bfloat16), experts, 4, gpu="h100")
-    assert plan.workspace_bytes < 2 * tokens * 4 * (2880 + 2880) * 2
+    assert plan.workspace_bytes < 2 * tokens * 4 * (2880 + 2880) * 2 + (tokens == 1) * 4 * 2880 * 2 * 4
 
 
 def peak_bytes(call):

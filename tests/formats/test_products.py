@@ -75,6 +75,7 @@ def test_groups_with_an_epilogue(device, format, path, inputs, group_size):
         (5, 46, 7),
         (20, 200, 33),
         (9, 96, 16),
+        (70, 260, 65),
         (40, 300, 100),
         (3, 600, 288),
         (130, 78, 500),

@@ -64,7 +64,10 @@ def _nvfp4_scales(scales: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor]:
 
 @triton.jit
 def _drops(scales: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """fp8 lacks an e8m0's range, so a step's largest scale multiplies its sum, and the rest are relative."""
+    """fp8 lacks an e8m0's range, so a step's largest scale multiplies its sum, and the rest are relative.
+
+    One under 2^-26 of the largest counts as that much, which is far below what an fp8 sum resolves.
+    """
     largest = tl.max(scales.to(tl.int32), 1)[:, None]
     return tl.minimum(largest - scales.to(tl.int32), _LONGEST_DROP).to(tl.int16), e8m0_value(largest)
 

@@ -43,7 +43,8 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
 
     def gemm_policy(product: Product, height: int | None) -> GemmPolicy:
         if problem.batch_invariant:
-            return choose_gemm_policy(replace(product, rows=_INVARIANT_ROWS), gpu, _INVARIANT_HEIGHT)
+            usual = replace(product, rows=_INVARIANT_ROWS)
+            return choose_gemm_policy(usual, gpu, _INVARIANT_HEIGHT, any_a=True)
         return choose_gemm_policy(product, gpu, height, problem.fast_sums)
 
     gate_up, down = (gemm_policy(each, tile_m) for each in products)
@@ -51,11 +52,8 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
     shared = [gemm_policy(each, None) for pair in shared_products(problem)[:1] for each in pair]
     shared_gate_up, shared_down = shared or (None, None)
     first, second = (choose_quant_policy(w, gpu) if (w := each.quantization) else None for each in products)
-    ahead = (
-        0
-        if sorting or gate_up.pipeline == "hopper-decoding"
-        else _read_ahead(products[0].tiles(1, gate_up.tile_n), gpu)
-    )
+    is_persistent = gate_up.pipeline.startswith("hopper")  # those kernels do not prefetch
+    ahead = 0 if sorting or is_persistent else _read_ahead(products[0].tiles(1, gate_up.tile_n), gpu)
     rest = shared_gate_up, shared_down, first, second
     return MoePolicy(routing, sorting, gate_up, down, scatter, *rest, read_ahead=ahead)
 

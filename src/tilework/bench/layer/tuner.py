@@ -72,10 +72,10 @@ def candidates(arguments: tuple[Any, ...], gpu: str | None = None) -> list[Plan]
         pipeline = "pointer" if pipeline == "tma" and not plans[0].gpu.has_tma else pipeline
         band = 8 if len(x) * k > down.groups * rows else 1
         overlap = plans[0].gpu.overlaps_launches and (rows <= 32 or current.down.overlap)
-        tiles = tw.GemmPolicy(pipeline, epilogue, rows, columns, k_bytes // down.b.dtype.itemsize, *block)
-        tiles = replace(tiles, band=band, overlap=overlap)
-        policy = replace(current, gate_up=tiles, down=tiles, scatter=tiles.scatters)
         with contextlib.suppress(ValueError):  # it does not suit this shape or this card
+            tiles = tw.GemmPolicy(pipeline, epilogue, rows, columns, k_bytes // down.b.dtype.itemsize, *block)
+            tiles = replace(tiles, band=band, overlap=overlap)
+            policy = replace(current, gate_up=tiles, down=tiles, scatter=tiles.scatters)
             plans.append(tw.explain(layer, *arguments, policy=policy, gpu=gpu))
     return plans
 

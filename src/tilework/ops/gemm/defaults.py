@@ -26,8 +26,9 @@ def tile_height(product: Product, gpu: Gpu, rows: int, groups: int, most: int | 
 
 
 def choose_gemm_policy(
-    product: Product, gpu: Gpu, tile_m: int | None = None, fast_sums: bool = False
+    product: Product, gpu: Gpu, tile_m: int | None = None, fast_sums: bool = False, any_a: bool = False
 ) -> GemmPolicy:
+    """With `any_a`, the choice does not depend on a's strides, which only the last back end ignores."""
     tile_m = tile_m or tile_height(product, gpu, product.rows, product.groups)
     settled = {
         "band": 8 if product.rows > max(product.groups, 1) * tile_m else 1,
@@ -36,4 +37,5 @@ def choose_gemm_policy(
         # Promoting fp8 sums to fp32 is free in smaller tiles, so those always do it.
         "fast_sums": fast_sums and product.is_fp8 and tile_m == 128,
     }
-    return next(filter(None, (backend.choose(product, gpu, tile_m, **settled) for backend in BACKENDS)))
+    backends = BACKENDS[-1:] if any_a else BACKENDS
+    return next(filter(None, (backend.choose(product, gpu, tile_m, **settled) for backend in backends)))

@@ -34,7 +34,7 @@ class Backend(Protocol):
     def launches(self, product: Product, policy: "GemmPolicy", gpu: Gpu) -> Iterator[Launch]:
         """The launches that compute the product."""
 
-    def check(self, policy: "GemmPolicy", product: Product | None = None) -> None:
+    def check(self, policy: "GemmPolicy", product: Product | None = None, gpu: Gpu | None = None) -> None:
         """Refuse tiles that it has no kernel for."""
 
     def add_epilogue(self, name: str, store: Any) -> None:
@@ -108,7 +108,7 @@ class GemmPolicy(Policy):
             )
         if self.overlap and not gpu.overlaps_launches:
             raise ValueError(f"policy asks for overlap, which {gpu.name} lacks; use overlap=False.")
-        self.backend.check(self, product)
+        self.backend.check(self, product, gpu)
         if product.stage_bytes(self.tile_m, self.tile_n, self.tile_k) > gpu.shared_bytes:
             raise ValueError(
                 f"One stage of policy's tiles exceeds the shared memory of {gpu.name}; shrink them."

@@ -34,7 +34,7 @@ def load_a(factors: Factors, window: Window, step: tl.tensor, tiling: Tiling) ->
         factors.ragged_block % factors.codes_in_byte
     ):  # a step may start mid-byte, and b's starts with the byte
         ks -= first % 2
-        live &= ks >= 0
+        live &= ks >= -(first % factors.ragged_block)  # not the last input of the group before
     if not factors.whole_steps:
         live &= ks < end - first
     pointers = locate(factors.a, window, ks) + tl.cast(first, tl.int64) * factors.a.column_stride

@@ -42,7 +42,7 @@ def add_epilogue(name: str, store: Any) -> None:
 
 
 def scatters(policy: GemmPolicy) -> bool:
-    """A TMA store cannot, and a tall tile's epilogue would wait for each row's route."""
+    """A TMA store cannot scatter rows, and a tall tile's epilogue would wait for each row's route."""
     return policy.tile_m <= 32
 
 
@@ -77,9 +77,9 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     return None
 
 
-def check(policy: GemmPolicy, product: Product | None = None) -> None:
+def check(policy: GemmPolicy, product: Product | None = None, gpu: Gpu | None = None) -> None:
     if policy.pipeline == decoding.PIPELINE:
-        return decoding.check(policy, product)
+        return decoding.check(policy, product, gpu)
     if (policy.tile_m, policy.warps, policy.split_k) != (128, 8, 1):
         raise ValueError("The hopper pipeline needs tile_m=128, warps=8 (its two consumers) and split_k=1.")
     tile_k = product and _STEP_BYTES // product.dtype.itemsize

@@ -62,7 +62,7 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     return None
 
 
-def check(policy: GemmPolicy, product: Product | None = None) -> None:
+def check(policy: GemmPolicy, product: Product | None = None, gpu: Gpu | None = None) -> None:
     shortest = 32 // product.dtype.itemsize if product else 0  # the K of one MMA
     if product and product.codes_in_byte > 1:
         # With a tile_k of 16, Triton 3.6's kernels gave wrong sums of 4-bit codes on an H100.

@@ -36,8 +36,8 @@ class Staging(NamedTuple):
     chunk: tl.constexpr  # the K that is decoded at once
     chunks: tl.constexpr  # in a step
     boxes: tl.constexpr  # TMA boxes of b in a step
-    entries: tl.constexpr  # of a column in a step
-    scales: tl.constexpr  # likewise
+    entries_in_step: tl.constexpr  # of each column
+    scales_in_step: tl.constexpr
     summed: (
         tl.constexpr
     )  # the K of a partial sum that a scale multiplies, or 0 if any scales multiply weights

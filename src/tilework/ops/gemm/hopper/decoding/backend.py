@@ -15,7 +15,7 @@ from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, UNIT
 from tilework.ops.gemm.hopper.decoding.defaults import PIPELINE, TRIALS, choose, tallest
 from tilework.ops.gemm.hopper.decoding.epilogue import cshuffle_store, direct_store
 from tilework.ops.gemm.hopper.decoding.kernel import decoding_kernel
-from tilework.ops.gemm.hopper.decoding.layouts import b_by_pairs, budget, layouts, summed_k
+from tilework.ops.gemm.hopper.decoding.layouts import b_by_pairs, budget, layouts, stages_that_fit, summed_k
 from tilework.ops.gemm.hopper.decoding.split import merge_kernel
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product, Term
@@ -53,9 +53,9 @@ def why_not(product: Product) -> str | None:
     return None
 
 
-def check(policy: GemmPolicy, product: Product | None) -> None:
+def check(policy: GemmPolicy, product: Product | None, gpu: Gpu | None) -> None:
     units = policy.tile_n // (16 * policy.warps)
-    if policy.warps not in (4, 8) or units not in (1, 2) or policy.tile_m > 144:
+    if policy.warps not in (4, 8) or units not in (1, 2) or policy.tile_m > 144 or policy.atomic:
         raise ValueError(
             "The hopper-decoding pipeline needs warps=4 or 8 (one or two consumers), a tile_n of 64 or 128 "
             "for each, tile_m <= 144 and atomic=False."
@@ -65,6 +65,10 @@ def check(policy: GemmPolicy, product: Product | None) -> None:
     longest = LONGEST_FP8_SUM.value if product and product.widened else 512
     if not 64 <= policy.tile_k <= longest or policy.stages < 2:
         raise ValueError(f"The hopper-decoding pipeline needs tile_k from 64 to {longest} and stages >= 2.")
+    if product and gpu and policy.stages > (most := stages_that_fit(product, policy, gpu, 1)):
+        raise ValueError(
+            f"policy has stages={policy.stages}, but the shared memory of {gpu.name} holds {most}."
+        )
 
 
 def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
@@ -83,7 +87,7 @@ def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]
     blocks = least(tiles * policy.split_k, shares.blocks * gpu.processors)
     notes["blocks"] = f"{shares.blocks} on each SM, which stay there"
     if product.k_block and not summed_k(product, policy):
-        notes["scales"] = "multiply each weight, which rounds it to bf16"
+        notes["scales"] = "each is rounded to bf16, and so is its product with each code"
     launched: dict[str, Any] = {"overlap": policy.overlap, "notes": notes, "registers": shares.registers}
     yield Launch(product.name, decoding_kernel, blocks, arguments, **launched)
     if partials:

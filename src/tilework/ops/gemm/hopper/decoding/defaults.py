@@ -78,8 +78,8 @@ def _tiles(product: Product, tile_m: int, tile_n: int) -> int:
 
 
 def _needs_partial_sums(product: Product) -> bool:
-    """An fp32 result would show that each weight was rounded."""
-    may_round = layouts.can_scale_weights(product) and product.out.buffer.dtype != torch.float32
+    """A finer result than bf16 would show that each weight was rounded."""
+    may_round = layouts.can_scale_weights(product) and product.out.buffer.dtype == torch.bfloat16
     return product.widened is not None or (product.k_block is not None and not may_round)
 
 

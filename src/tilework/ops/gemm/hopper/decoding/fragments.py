@@ -53,9 +53,9 @@ def load(
         for plane in gl.static_range(factors.planes):
             view = part(ring.b.index(box + plane * in_plane), PLACE, CHUNK % in_box * width, width)
             loaded += (view.load(ks.type.layout),)
-    if staging.entries:
+    if staging.entries_in_step:
         loaded += (_repeated(ring.entries.index(stage), ks, PLACE, CHUNK, chunks),)
-    if staging.scales and not staging.summed:
+    if staging.scales_in_step and not staging.summed:
         loaded += (_repeated(ring.scales.index(stage), ks, PLACE, CHUNK, chunks),)
     return loaded
 
@@ -69,10 +69,10 @@ def decode(
         weights = factors.decode(loaded if factors.planes > 1 else loaded[0], None, dtype, factors.capability)
         return gl.convert_layout(weights, ks.type.layout, assert_trivial=True)
     else:
-        entries = loaded[1] if staging.entries else None
+        entries = loaded[1] if staging.entries_in_step else None
         DECODE: gl.constexpr = staging.careful if CAREFUL else staging.decode
         weights = DECODE(loaded[0], ks // 2 % 4, entries, dtype)
-        if staging.scales and not staging.summed:
+        if staging.scales_in_step and not staging.summed:
             scales = loaded[len(loaded) - 1]
             weights = gl.inline_asm_elementwise(
                 "mul.bf16x2 $0, $1, $2;", "=r,r,r", [weights, scales], gl.bfloat16, True, 2

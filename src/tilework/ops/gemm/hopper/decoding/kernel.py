@@ -203,5 +203,5 @@ def _of_units(sums: tl.tuple, PIECE: gl.constexpr, staging: Staging) -> tl.tuple
     """One accumulator of each unit, times the decoder's factor unless scales have brought that."""
     accumulators: tl.tuple = ()
     for unit in gl.static_range(staging.units):
-        accumulators += (sums[unit][PIECE] * (1 if staging.scales else staging.factor),)
+        accumulators += (sums[unit][PIECE] * (1 if staging.scales_in_step else staging.factor),)
     return accumulators

@@ -36,14 +36,18 @@ def make_ring(factors: Factors, b_map: tl.tensor_descriptor, tiling: Tiling, sta
         b_map.dtype, [stages * staging.boxes, tiling.columns, b_map.block_shape[4]], staging.b_layout
     )
     # The compiler drops a table that is not used.
-    entries = gl.allocate_shared_memory(gl.int16, [stages, tiling.columns, staging.entries or 1], _PLAIN)
+    entries = gl.allocate_shared_memory(
+        gl.int16, [stages, tiling.columns, staging.entries_in_step or 1], _PLAIN
+    )
     of_scales: gl.constexpr = gl.float32 if staging.summed else dtype
-    scales = gl.allocate_shared_memory(of_scales, [stages, tiling.columns, staging.scales or 1], _PLAIN)
+    scales = gl.allocate_shared_memory(
+        of_scales, [stages, tiling.columns, staging.scales_in_step or 1], _PLAIN
+    )
     peaks = gl.allocate_shared_memory(gl.int32, [stages, 4], _FLAT)
     ready = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     # One thread arrives with TMA's expected bytes, one after the tables, and each after its cp.async.
-    tables: gl.constexpr = 1 if staging.entries + staging.scales > 0 else 0
+    tables: gl.constexpr = 1 if staging.entries_in_step + staging.scales_in_step > 0 else 0
     for stage in gl.static_range(stages):
         mbarrier.init(ready.index(stage), count=1 + tables + GROUP_THREADS)
         mbarrier.init(free.index(stage), count=staging.consumers)
@@ -88,7 +92,7 @@ def load_tile(
         if staging.has_tail:
             _load_a(ring.tail, stage, factors, tail, k, ks[None, :], staging)
         async_copy.mbarrier_arrive(ready, increment_count=False)
-        if staging.entries + staging.scales > 0:
+        if staging.entries_in_step + staging.scales_in_step > 0:
             _store_tables(ring, stage, raw_entries, raw_scales, staging)
 
 
@@ -178,7 +182,7 @@ def warm_table(table: Table, extent: Extent, tile: Tile, tiling: Tiling) -> None
 def _store_tables(
     ring: Ring, stage: tl.tensor, entries: tl.tensor, scales: tl.tensor, staging: Staging
 ) -> None:
-    if staging.entries:
+    if staging.entries_in_step:
         prepared = staging.prepare(entries, ring.a.dtype)
         ring.entries.index(stage).store(prepared[0].to(gl.int16, bitcast=True))
         if len(prepared) > 1:
@@ -188,7 +192,7 @@ def _store_tables(
         in_warp: gl.constexpr = min(layout.threads_per_warp[0] * entries.shape[1], entries.numel // 4)
         by_warp = entries.to(gl.int32).reshape(entries.numel // (4 * in_warp), 4, in_warp)
         ring.peaks.index(stage).store(gl.max(gl.max(by_warp, 0), 1))
-    if staging.scales:
+    if staging.scales_in_step:
         ring.scales.index(stage).store((scales.to(gl.float32) * staging.factor).to(ring.scales.dtype))
     releases.barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring.ready.index(stage))
