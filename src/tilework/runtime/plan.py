@@ -1,5 +1,6 @@
 """What a call will launch."""
 
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -22,6 +23,13 @@ _LINE = 128  # bytes of a cache line, on which each buffer of the workspace star
 _CAPTURED: set[Runner] = set()
 # Whatever caches Plans. Each has a method `forget_plans`, for when a part that they name is replaced.
 PLAN_CACHES: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _Thread(threading.local):
+    device_index: int | None = None  # of its last launch
+
+
+_THREAD = _Thread()
 
 
 class Plan:
@@ -76,9 +84,12 @@ class Plan:
     def run_at(self, places: dict[str, Any], device: torch.device) -> None:
         runners, _workspace = self.stage(places, device)
         stream = current_stream(device)
-        # This query also binds a new thread's CUDA context, which encoding a TMA descriptor needs.
-        if device.index is not None and private.is_capturing():
-            _CAPTURED.update(runners)
+        # The default stream never captures. But this query also binds a new thread's CUDA context, which
+        # encoding a TMA descriptor needs.
+        if stream or _THREAD.device_index != device.index:
+            _THREAD.device_index = device.index
+            if device.index is not None and private.is_capturing():
+                _CAPTURED.update(runners)
         for runner in runners:
             runner(places, stream)
 

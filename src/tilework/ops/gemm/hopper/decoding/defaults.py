@@ -17,10 +17,10 @@ from tilework.runtime.gpu import Gpu
 from tilework.runtime.sizes import ceil_div, clamp
 
 PIPELINE = "hopper-decoding"
-_SHORT = [(64, 256, 4, 4), (128, 256, 8, 3), (256, 128, 8, 4)]
+_SHORT = [(64, 256, 4, 4), (128, 512, 8, 2), (128, 256, 8, 3), (256, 128, 8, 4)]
 TRIALS = [
     *((PIPELINE, "direct", rows, *tiles) for rows in (8, 16) for tiles in _SHORT),
-    *((PIPELINE, "cshuffle", rows, *tiles) for rows in (32, 64) for tiles in (*_SHORT[1:], (128, 128, 4, 4))),
+    *((PIPELINE, "cshuffle", rows, *tiles) for rows in (32, 64) for tiles in (*_SHORT[2:], (128, 128, 4, 4))),
     *((PIPELINE, "cshuffle", rows, 256, 128, 8, 4) for rows in (128, 144)),
 ]
 
@@ -33,6 +33,8 @@ def tallest(product: Product, mean: float) -> int:
     where groups of `mean` rows would often just overflow one or two tiles of 128."""
     if not product.grouped or _needs_partial_sums(product) or product.k <= _SHORT_K:
         return 128
+    if product.decode and 0 < product.decode.group_size < 32:
+        return 128  # a tail's rows and so many scales make the producer spill, which cost a fifth
     usual = mean + mean**0.5  # one standard deviation up
     return 144 if 124 < usual <= 156 or 248 < usual <= 296 else 128
 
@@ -52,14 +54,17 @@ def _short(product: Product, gpu: Gpu, tile_m: int) -> tuple[int, int, int, int]
     """tile_n, tile_k, warps, and blocks on an SM."""
     if product.planes > 1:  # bound by memory, which likes long runs of each plane
         return (64, 256, 4, 2) if tile_m <= 16 else (128, 128, 4, 2)
-    if product.row_groups:  # narrow tiles spread one token's few evenly over the SMs
-        return (64, 256, 4, 4) if product.k < 4096 else (128, 256, 8, 2)
-    if tile_m == 32 and (product.k_block or product.widened):
-        return 128, 128, 8, 2  # partial sums leave two blocks no registers for a second unit
-    # A wide tile halves the producer's work, if there are still enough to fill the last wave well.
-    if (tile_m > 8 or product.k <= _SHORT_K) and _tiles(product, tile_m, 256) >= 5 * gpu.processors:
-        return 256, 128, 8, 2
-    return (128, 128, 4, 3) if tile_m == 32 else (128, 256, 8, 2)
+    narrow = 64, 256, 4, 4  # these spread evenly over the SMs where there is little work
+    if product.row_groups:
+        return narrow
+    if tile_m == 32 and product.k_block:
+        return 128, 128, 8, 2  # with longer steps it was 7% slower
+    if tile_m < 32 and product.k <= _SHORT_K and _tiles(product, tile_m, 256) >= 5 * gpu.processors:
+        return 256, 128, 8, 2  # half as many to open and finish
+    if tile_m == 8 and max(product.k, product.columns) < 4096:
+        return narrow
+    # DRAM is up to 4% faster with runs of 256 bytes than of 128, and slower still with 64.
+    return 128, 512 if tile_m == 8 and product.k >= 1024 and not product.widened else 256, 8, 2
 
 
 def _tall(product: Product, gpu: Gpu, tile_m: int) -> tuple[int, int, int, int]:
