@@ -7,12 +7,14 @@ otherwise raises without naming the file.
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from transformers.utils import cached_file
 
@@ -114,14 +116,32 @@ def read_tensors(paths: list[Path]) -> dict[str, torch.Tensor]:
     """Memory-mapped, so that nothing is read until it is used."""
     tensors: dict[str, torch.Tensor] = {}
     for path in paths:
-        try:
-            path.open("rb").close()  # safetensors reports any failure to open as a missing file
+        with _naming_faults(path):
             tensors |= load_file(path)
-        except OSError as error:
-            raise ValueError(f"{path.name} cannot be read ({error.strerror or error})") from error
-        except SafetensorError as error:
-            raise ValueError(f"{path.name} is truncated or damaged") from error
     return tensors
+
+
+def survey_tensors(paths: list[Path]) -> tuple[list[str], dict[str, torch.Tensor]]:
+    """Every key, and the tensors that are not plain floats. Mapping thousands of floats would take longer."""
+    keys: list[str] = []
+    others: dict[str, torch.Tensor] = {}
+    for path in paths:
+        with _naming_faults(path), safe_open(path, "pt") as file:
+            keys += (own := file.keys())
+            unusual = (key for key in own if file.get_slice(key).get_dtype() not in ("BF16", "F16", "F32"))
+            others |= {key: file.get_tensor(key) for key in unusual}
+    return keys, others
+
+
+@contextmanager
+def _naming_faults(path: Path) -> Iterator[None]:
+    try:
+        path.open("rb").close()  # safetensors reports any failure to open as a missing file
+        yield
+    except OSError as error:
+        raise ValueError(f"{path.name} cannot be read ({error.strerror or error})") from error
+    except SafetensorError as error:
+        raise ValueError(f"{path.name} is truncated or damaged") from error
 
 
 def check_text(path: Path) -> None:

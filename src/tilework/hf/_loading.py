@@ -18,7 +18,15 @@ from tilework.hf._checkpoint import check_found, load_quantized, report
 from tilework.hf._configs import BUILDING, build_without_weights, has_stock_quantizer, read_config
 from tilework.hf._errors import as_one_sentence
 from tilework.hf._experts import experts_names
-from tilework.hf._files import HUB_KEYWORDS, VOCABULARIES, Files, check_path, check_text, read_tensors
+from tilework.hf._files import (
+    HUB_KEYWORDS,
+    VOCABULARIES,
+    Files,
+    check_path,
+    check_text,
+    read_tensors,
+    survey_tensors,
+)
 from tilework.hf._foreign import Division, refuse_codes
 from tilework.hf._hook import experts_forward, read_experts, view_experts
 from tilework.hf._layouts import Layout, layout_of
@@ -164,12 +172,15 @@ class Source:
         self._refuse_a_lone_file()
         self._check_generation_settings()
         with BUILDING, as_one_sentence(f"Cannot load the weights of {self.name}"):
-            tensors = read_tensors(self.weight_files())
+            if self._quantizes:
+                keys = list(tensors := read_tensors(self.weight_files()))
+            else:
+                keys, tensors = survey_tensors(self.weight_files())
             if not self.recipe:
                 refuse_codes(tensors, "config.json has no quantization_config")
             elif not (self._quantizes or has_stock_quantizer(self.config)):
                 refuse_codes(tensors, f"transformers cannot read that for {self.experts} experts")
-            division, keys = Division(), list(tensors)
+            division = Division()
             if self._quantizes:
                 model, found, division = load_quantized(
                     self.skeleton,

@@ -1,6 +1,6 @@
 """The rules that hold for every back end: the tile's height, the order of tiles, and PDL.
 
-These and each back end's own were measured on an H100, with `tools/sweep_*.py`.
+These, and each back end's own unless it says otherwise, were measured on an H100, with `tools/sweep_*.py`.
 """
 
 import math

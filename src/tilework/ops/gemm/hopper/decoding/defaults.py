@@ -2,6 +2,7 @@
 
 One warp decodes at under half an instruction a cycle, so short tiles want four consumers on an SM, in
 several blocks. Tall ones want two units for each consumer, which halves what they read of a from L2.
+Short tiles were swept on an H100, and tall ones on an H200, which has the same SMs.
 """
 
 from dataclasses import replace
