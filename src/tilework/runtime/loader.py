@@ -28,7 +28,8 @@ def load(launch: Launch, gpu: Gpu, device: torch.device) -> Runner:
     """Compile and load now, so that whatever can fail does so before a Plan's first launch."""
     arguments = ordered_arguments(launch)
     if INTERPRETED:
-        if any(buffer.dtype == torch.bfloat16 for buffer in launch.buffers()):
+        # A scale is only widened, which the interpreter gets right.
+        if any(each.dtype == torch.bfloat16 and not each.name.endswith("scale") for each in launch.buffers()):
             raise TypeError("Triton's interpreter computes bfloat16 wrongly; use float16 or float32 with it.")
         return functools.partial(_interpret, launch, arguments)
     return _runner(compile_launch(launch, gpu, device), launch.blocks, arguments)

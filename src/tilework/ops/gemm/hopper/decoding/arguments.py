@@ -38,9 +38,7 @@ class Staging(NamedTuple):
     boxes: tl.constexpr  # TMA boxes of b in a step
     entries_in_step: tl.constexpr  # of each column
     scales_in_step: tl.constexpr
-    summed: (
-        tl.constexpr
-    )  # the K of a partial sum that a scale multiplies, or 0 if any scales multiply weights
+    summed: tl.constexpr  # the K of a sum that a scale multiplies. With 0, any scales multiply the weights
     decode: Any  # `Fragments`' fields
     prepare: Any
     factor: tl.constexpr
