@@ -27,9 +27,12 @@ half = functools.partial(empty, dtype=torch.bfloat16)
 QWEN = random_experts(128, 2048, 768, torch.bfloat16, "meta")
 MIXTRAL = eight_bit(8, 4096, 14336, torch.float8_e4m3fn, "meta", smooth="expert")
 SHARED = random_experts(2, 2048, 512, torch.bfloat16, "meta")
+QWEN_INT4, NVFP4 = QWEN.quantize("int4"), tw.Weight.from_float(half(1024, 8192), "nvfp4")
 CALLS = {
     "layer": lambda n: (tw.moe_layer, half(n, 2048), empty(n, 128), QWEN, 8),
     "fp8 layer": lambda n: (tw.moe_layer, half(n, 4096), empty(n, 8), MIXTRAL, 2),
+    "int4 layer": lambda n: (tw.moe_layer, half(n, 2048), empty(n, 128), QWEN_INT4, 8),
+    "nvfp4 gemm": lambda n: (tw.gemm, half(n, 8192), NVFP4.mT),
     "shared": lambda n: (
         functools.partial(tw.fused_moe, shared=SHARED),
         *(half(n, 2048), QWEN, empty(n, 4), empty(n, 4, dtype=torch.int32)),
@@ -101,7 +104,7 @@ def test_a_count_gets_the_plan_that_it_would_have_alone(name, plans_made):
     assert shared >= 10
 
 
-@pytest.mark.parametrize("name", ["layer", "fp8 layer", "shared"])
+@pytest.mark.parametrize("name", ["layer", "fp8 layer", "int4 layer", "shared"])
 def test_a_server_meets_few_classes(name, plans_made):
     for count in [*range(2, 300), *range(300, 8200, 37)]:
         stage(*CALLS[name](count))
