@@ -82,8 +82,8 @@ def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]
     if policy.split_k > 1:
         shape = policy.split_k, product.rows, ceil_div(product.b.shape[2], policy.tile_n) * policy.tile_n
         partials = operand_of(Term(Buffer.dense(f"partial sums of {product.name}", shape, torch.float32)))
-    arguments |= layouts(product, policy, gpu) | store | {"partials": partials}
     shares = budget(product, policy, gpu)
+    arguments |= layouts(product, policy, shares) | store | {"partials": partials}
     blocks = least(tiles * policy.split_k, shares.blocks * gpu.processors)
     notes["blocks"] = f"{shares.blocks} on each SM, which stay there"
     if product.k_block and not summed_k(product, policy):

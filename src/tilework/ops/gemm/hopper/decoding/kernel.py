@@ -13,6 +13,7 @@ from tilework.ops.gemm.common.arguments import Extent, Factors, Fusion, Operand,
 from tilework.ops.gemm.common.partitioner import find_tile
 from tilework.ops.gemm.hopper.decoding import epilogue, loads, products, split
 from tilework.ops.gemm.hopper.decoding.arguments import TAIL, Ring, Staging, Table
+from tilework.ops.gemm.hopper.pipeline import steps_of
 from tilework.tile.order import await_previous_kernel
 
 
@@ -108,7 +109,7 @@ def _produce(
         upcoming = _next_tile(tile, min(index + stride, end - 1), row_tiles, factors, extent, tiling, staging)
         if tile.first_row < tile.end_row:
             loads.load_tile(ring, taken, factors, extent, tile, entries, scales, b_map, tiling, staging)
-            taken += tile.end_step - tile.first_step
+            taken += steps_of(tile)
         loads.warm_table(entries, extent, upcoming, tiling)
         loads.warm_table(scales, extent, upcoming, tiling)
 
@@ -134,7 +135,7 @@ def _consume(
         upcoming = _next_tile(tile, min(index + stride, end - 1), row_tiles, factors, extent, tiling, staging)
         if tile.first_row < tile.end_row:
             rows = min(tile.end_row - tile.first_row, tiling.rows)
-            after = taken + tile.end_step - tile.first_step
+            after = taken + steps_of(tile)
             for place in gl.static_range(staging.heights):
                 if staging.heights == 1 or (
                     _height(place + 1, tiling.rows, staging.heights) < rows

@@ -93,7 +93,7 @@ def _other_bytes(policy: GemmPolicy) -> int:
     return policy.warps // 4 * (min(128 * policy.tile_m, 4096) + 256) + _RESERVED
 
 
-def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
+def layouts(product: Product, policy: GemmPolicy, shares: Budget) -> dict[str, Any]:
     decode, dtype = product.decode, product.a.buffer.dtype
     assert decode is not None
     fragments = dict(decode.fragments).get(dtype, Fragments(None, None))
@@ -103,14 +103,13 @@ def layouts(product: Product, policy: GemmPolicy, gpu: Gpu) -> dict[str, Any]:
     a_layout = gl.NVMMASharedLayout(chunk * dtype.itemsize, 8 * dtype.itemsize)
     bits = 8 * product.b.dtype.itemsize
     box = 1, policy.tile_n // (2 * PAIRED.value), 2, PAIRED.value, box_bytes * 8 // bits
-    # Where rows are many, a group's last tile is worth a shorter wgmma. Each height is a copy of the loop.
     rows = min(policy.tile_m, 128)
+    # Where rows are many, a group's last tile is worth a shorter wgmma. Each height is a copy of the loop.
     heights = {64: 2, 128: 2, 144: 3}.get(policy.tile_m, 1) if product.grouped else 1
     is_by_row = decode.one_a_step and not product.k_block
     entries = _table(decode.table, _ONE_BLOCK if is_by_row else decode.group_size, 1, policy)
     blocks = product.b_blocks
     scales = _table(blocks.term.buffer.mT, blocks.k, blocks.columns, policy) if blocks else Table()
-    shares = budget(product, policy, gpu)
     return {
         "entries": entries,
         "scales": scales,
