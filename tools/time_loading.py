@@ -3,12 +3,15 @@
 Usage: python tools/time_loading.py [--device cuda] [--layers 7] [--scheme int4] [model]
 
 Without a model, it writes a random one of Qwen3-30B-A3B's shapes: 1.2 GB a layer, in shards of 2 GB.
-Each load has a process of its own, and finds the files in the page cache. Linux only.
+Memory is measured in a new process for each loader. For the time they take turns in one, with the files in
+the page cache. Linux only.
 """
 
 import argparse
+import gc
 import multiprocessing
 import re
+import statistics
 import tempfile
 import threading
 import time
@@ -34,7 +37,31 @@ def write_random(folder: str, layers: int, device: str) -> None:
     model.save_pretrained(folder, max_shard_size="2GB")
 
 
-def measure(label: str, name: str, device: str, scheme: str | None) -> None:
+def load(label: str, name: str, device: str) -> torch.nn.Module:
+    """`label` is "stock", "tilework" or a scheme."""
+    if label == "stock":
+        return transformers.AutoModelForCausalLM.from_pretrained(name, device_map=device)
+    return tilework.hf.load(name, device=device, scheme=None if label == "tilework" else label)
+
+
+def measure_time(labels: list[str], name: str, device: str) -> None:
+    seconds: dict[str, list[float]] = {label: [] for label in labels}
+    for label in [*labels, *reversed(labels)] * 3:
+        start = time.perf_counter()
+        model = load(label, name, device)
+        if model.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds[label].append(time.perf_counter() - start)
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()
+    for label, (_, *warm) in seconds.items():
+        print(
+            f"{label}: {statistics.median(warm):.2f} s, from {min(warm):.2f} to {max(warm):.2f}", flush=True
+        )
+
+
+def measure_memory(label: str, name: str, device: str) -> None:
     is_gpu = torch.empty(1, device=device).is_cuda  # which also starts CUDA
     samples, done = [anonymous_bytes()], threading.Event()
 
@@ -43,20 +70,13 @@ def measure(label: str, name: str, device: str, scheme: str | None) -> None:
             samples.append(anonymous_bytes())
 
     threading.Thread(target=sample, daemon=True).start()
-    start = time.perf_counter()
-    if label == "stock":
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, device_map=device)
-    else:
-        model = tilework.hf.load(name, device=device, scheme=scheme)
-    if is_gpu:
-        torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
+    model = load(label, name, device)
     done.set()
     size = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
     gpu = f", GPU's peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB" if is_gpu else ""
     host = (max(samples) - samples[0]) / 1e9
     print(
-        f"{label}: {seconds:.1f} s, model {size / 1e9:.2f} GB, anonymous host peak {host:.2f} GB{gpu}",
+        f"{label}: model {size / 1e9:.2f} GB, anonymous host peak {host:.2f} GB{gpu}",
         flush=True,
     )
 
@@ -79,8 +99,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not given.model:
             alone(write_random, folder, given.layers, given.device)
-        for label, scheme in (("stock", None), ("tilework", None), (given.scheme, given.scheme)):
-            alone(measure, label, given.model or folder, given.device, scheme)
+        labels = ["stock", "tilework", given.scheme]
+        for label in labels:
+            alone(measure_memory, label, given.model or folder, given.device)
+        alone(measure_time, labels, given.model or folder, given.device)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import tilework as tw
 import tilework.hf
 from hf import layouts
 from hf.models import VOCABULARY, hooked_modules
+from tilework.hf._layouts import gptq
+from tilework.serving._checkpoint import Checkpoint
 
 CASES = layouts.CASES | layouts.PUBLISHED
 TOKENS = torch.randint(VOCABULARY, (2, 6), generator=torch.Generator().manual_seed(0))
@@ -73,3 +75,18 @@ def test_a_checkpoint_matches_stock_and_survives_saving(tmp_path, name, device):
     ours.save_pretrained(tmp_path / "again")
     again = family.from_pretrained(tmp_path / "again", experts_implementation="tilework").to(device)
     assert torch.equal(again(TOKENS.to(device), use_cache=False).logits, logits)
+
+
+@pytest.mark.gpu
+def test_experts_are_read_on_the_callers_stream(tmp_path, monkeypatch):
+    """The readers have threads of their own, and nothing else orders their work with the caller's."""
+    streams, convert = set(), gptq.integer_weight
+    monkeypatch.setattr(
+        gptq, "integer_weight", lambda *args: streams.add(torch.cuda.current_stream()) or convert(*args)
+    )
+    layouts.write(tmp_path, case := CASES["gptq-v1-4"])
+    source = Checkpoint(str(tmp_path), case.dtype, {})
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        for name, tensors in source.layers.items():
+            list(source.read(name, tensors, [0, 1], torch.device("cuda", 0)))
+    assert streams == {side}

@@ -1,5 +1,9 @@
 """A server loads every kernel that any token count needs before it takes a request."""
 
+import contextlib
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -40,3 +44,22 @@ def test_no_token_count_loads_a_kernel_afterwards(loaded, scheme):
     for count in range(1, 1001):
         tw.moe_layer(x[:count], logits[:count], experts, 4)
     assert len(loaded) == warmed
+
+
+@pytest.mark.parametrize("look", [lambda *args: warm_up(4, *args), tw.explain], ids=["warm_up", "explain"])
+def test_looking_at_a_call_frees_the_callers_tensors_at_once(loaded, look):
+    """vLLM sizes its KV cache from the peak of the run in which every layer warms up."""
+    experts = random_experts(16, 128, 64, torch.bfloat16, "cpu")
+
+    def layer():
+        x, logits = random_tokens(4, experts)
+        with contextlib.suppress(ValueError):  # explain finds no GPU
+            look(tw.moe_layer, x, logits, experts, 4)
+        return weakref.ref(x)
+
+    layer()  # a first call traces and imports
+    gc.disable()
+    try:
+        assert layer()() is None
+    finally:
+        gc.enable()

@@ -100,6 +100,8 @@ class Export:
             inputs |= {"strategy": "group", "group_size": own.block}
         elif self.group_size:
             weights |= {"strategy": "group", "group_size": self.group_size}
+        elif self.layout == "pack-quantized":
+            weights |= {"group_size": -1}  # it means the same as none, on which vLLM 0.26 fails
         group = {
             "targets": ["Linear"],
             "format": self.layout,

@@ -150,7 +150,7 @@ class StoredExperts:
                 return torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0]
             return torch.cat(tensors).unflatten(0, (count, -1))
 
-        with ThreadPoolExecutor(_READERS) as pool:
+        with _readers(device) as pool:
             weights, orders = zip(*pool.map(lambda each: each.read(device), matrices), strict=True)
         # If the gate's last block of scales is partial, up's would not line up after it.
         weights = _alike(
@@ -176,6 +176,13 @@ class StoredExperts:
 
 class Unshared(ValueError):
     """The matrices cannot be one Weight."""
+
+
+def _readers(device: torch.device) -> ThreadPoolExecutor:
+    """On the caller's CUDA stream, which a new thread does not inherit."""
+    if device.type != "cuda":
+        return ThreadPoolExecutor(_READERS)
+    return ThreadPoolExecutor(_READERS, "", torch.cuda.set_stream, (torch.cuda.current_stream(device),))
 
 
 def runnable_on(device: torch.device, weight: Packed) -> Packed:

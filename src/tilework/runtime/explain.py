@@ -77,5 +77,6 @@ def _first_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _
         with private.with_dispatch_mode(_StopAtOperator()), torch.no_grad():
             function(*args, **kwargs)
     except _Call as call:
-        return call
+        # Its traceback would make a cycle of the callers' frames, and keep their tensors until a collection.
+        return call.with_traceback(None)
     raise ValueError(f"operator is {function!r}, which ran no Tilework operator; pass one such as tw.gemm.")

@@ -10,6 +10,7 @@ import torch
 from tilework.hf._foreign import Tensors
 from tilework.serving._checkpoint import Checkpoint
 from tilework.serving._shards import concatenated, tensor_shard
+from tilework.serving._versions import log
 
 Named = Iterable[tuple[str, torch.Tensor]]
 
@@ -56,6 +57,7 @@ class Stream:
                 self.checkpoint.stored(name, tensors)
             except ValueError as error:
                 self.layers[name].quant_method.fault = str(error)
+                log.warning_once("An update of experts is incomplete so far; graphs run those of before it.")
             else:
                 self._finish(name, whole)
         for name, key in borrowed:  # the sender may now reuse its buffers
