@@ -45,10 +45,10 @@ class Buffer:
         *batch, rows, columns = range(self.ndim)
         return self.permute(*batch, columns, rows)
 
-    def select(self, index: int) -> "Buffer":
-        """One place of the first axis, which stays, with a size of one."""
+    def select(self, index: int, count: int = 1) -> "Buffer":
+        """`count` places of the first axis, which stays."""
         step = self.strides[0] * index * self.dtype.itemsize
-        aligned, shape = self.aligned and step % VECTOR_BYTES == 0, (1, *self.shape[1:])
+        aligned, shape = self.aligned and step % VECTOR_BYTES == 0, (count, *self.shape[1:])
         return replace(self, shape=shape, aligned=aligned, offset=self.offset + step)
 
     def at(self, sizes: Sequence[Any] | None) -> "Buffer":

@@ -17,16 +17,20 @@ from tilework.tile.table import TileTable, tile_table, write_tiles
 _TILES_AT_ONCE = tl.constexpr(128)
 
 
-def table_launches(product: Product, offsets: Buffer, tile_height: int, gpu: Gpu) -> Iterator[Launch]:
-    clears = not product.accumulate
+def table_launches(
+    product: Product, offsets: Buffer, tile_height: int, gpu: Gpu, first: int | None = None
+) -> Iterator[Launch]:
+    """With `first`, the product has only the groups from that one on, and leaves all other rows alone."""
+    clears, groups = first is None and not product.accumulate, product.groups + (first or 0)
     arguments = {
         "offsets": offsets,
         "offset_stride": offsets.strides[0],
-        "groups": product.groups,
+        "first": None if first is None else Varying(first),
+        "groups": groups,
         "table": tile_table(product.rows, product.groups, tile_height),
         "out": _out(product) if clears else None,
         "rows": Varying(product.rows),
-        "BINS": power_of_two(product.groups),
+        "BINS": power_of_two(offsets.numel),
     }
     yield Launch("list tiles", table_kernel, product.groups + (gpu.processors if clears else 0), arguments)
 
@@ -45,6 +49,7 @@ def _out(product: Product) -> Region:
 def table_kernel(
     offsets: tl.tensor,
     offset_stride: tl.tensor,
+    first: tl.tensor,
     groups: tl.tensor,
     table: TileTable,
     out: Region,
@@ -53,16 +58,19 @@ def table_kernel(
 ) -> None:
     """A block for each group lists its tiles. Further blocks clear the rows after the last group."""
     block, bins = tl.program_id(0), tl.arange(0, BINS)
+    own = block if first is None else first + block
     ends = _valid_offsets(offsets + bins * offset_stride, bins < groups, rows)
-    if block < groups:
+    if own < groups:
         starts = _valid_offsets(offsets + (bins - 1) * offset_stride, (bins > 0) & (bins <= groups), rows)
         counts = tl.cdiv(ends - starts, table.height)
-        start, end = tl.sum(tl.where(bins == block, starts, 0)), tl.sum(tl.where(bins == block, ends, 0))
-        earlier = tl.sum(tl.where(bins < block, counts, 0))
-        own = tl.cdiv(end - start, table.height)
-        for first in range(0, own, _TILES_AT_ONCE):
-            tiles = first + tl.arange(0, _TILES_AT_ONCE)
-            write_tiles(table, earlier + tiles, block, start + tiles * table.height, end, tiles < own)
+        if first is not None:
+            counts = tl.where(bins < first, 0, counts)
+        start, end = tl.sum(tl.where(bins == own, starts, 0)), tl.sum(tl.where(bins == own, ends, 0))
+        earlier = tl.sum(tl.where(bins < own, counts, 0))
+        count = tl.cdiv(end - start, table.height)
+        for done in range(0, count, _TILES_AT_ONCE):
+            tiles = done + tl.arange(0, _TILES_AT_ONCE)
+            write_tiles(table, earlier + tiles, block, start + tiles * table.height, end, tiles < count)
         tl.store(table.used, tl.sum(counts), block == 0)
     elif out is not None:
         clear_rows(out, tl.max(ends), rows, block - groups, tl.num_programs(0) - groups)
