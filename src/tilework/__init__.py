@@ -9,6 +9,7 @@ with importing_kernels():
     from tilework.moe.api import fused_moe, moe_layer
     from tilework.moe.calibration import Calibration
     from tilework.moe.experts import Experts
+    from tilework.moe.low_rank import LowRank
     from tilework.moe.parallel import ExpertParallel
     from tilework.moe.policy import MoePolicy
     from tilework.ops.gemm.api import gemm, grouped_gemm
@@ -29,6 +30,7 @@ __all__ = [
     "ExpertParallel",
     "Experts",
     "GemmPolicy",
+    "LowRank",
     "MoePolicy",
     "QuantPolicy",
     "ReducePolicy",

@@ -189,7 +189,7 @@ def test_it_compiles(gpu, format, tokens, group_size):
     experts = weight_only(format, 32, 2880, 2880, "meta", group_size)
     plan = tw.explain(tw.moe_layer, *random_tokens(tokens, experts, torch.bfloat16), experts, 4, gpu=gpu)
     assert not any("quantise" in launch.name for launch in plan.launches)
-    products = [launch for launch in plan.launches if launch.name in ("gate and up", "down")]
+    products = [launch for launch in plan.launches if launch.name.startswith(("gate", "down"))]
     assert [compile_launch(each, plan.gpu).metadata.shared > 0 for each in products] == [True, True]
 
 
@@ -226,7 +226,3 @@ def test_refusals():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             tw.Experts(**{"gate_up": gate_up, "down": down} | changes)
-    experts = tw.Experts(gate_up, down)
-    x, logits = random_tokens(5, experts, torch.float32)
-    with pytest.raises(NotImplementedError, match="quantised experts"):
-        tw.moe_layer(x.requires_grad_(), logits, experts, 2).sum().backward()

@@ -17,6 +17,7 @@ import oracles
 import tilework as tw
 from formats.weights import FOUR_BITS, in_floats, random_weight
 from moe.layers import random_experts, random_tokens
+from moe.test_low_rank import exact, random_factors
 from support import assert_rows_close, gradients
 from tilework.moe import exchange, parallel
 
@@ -62,6 +63,17 @@ def packed_experts_match_one_process(device, format, placement):
     routes = tw.topk_softmax(logits, K)
     assert_rows_close(layer(x, *routes), oracles.moe(x, in_floats(everyone), *routes))
 
+    torch.manual_seed(0)  # with an adapter, whose gradients add up every rank's tokens
+    (x, logits), factors = random_tokens(20, everyone, torch.float32), random_factors(everyone, (0, 2))
+    routes, own = tw.topk_softmax(logits, K), slice(dist.get_rank(), None, dist.get_world_size())
+    leaves = [each.double() for each in (x, *factors)]
+    upstream, expected = gradients(lambda x, *both: exact(x, everyone, (0, 2), both, *routes), leaves)
+    x, a, b = (each.requires_grad_() for each in (x[own], *(each[held] for each in factors)))
+    layer.local_experts.down_lora = tw.LowRank(a, b, 0.75)
+    layer(x, *(each[own] for each in routes)).backward(upstream[own].float())
+    for leaf, whole, part in zip((x, a, b), expected, (own, held, held), strict=True):
+        torch.testing.assert_close(leaf.grad.double(), whole[part], rtol=1e-4, atol=1e-4)
+
 
 def disagreements_raise_on_every_rank(device):
     odd, ranks = dist.get_rank() == 1, dist.get_world_size()
@@ -91,8 +103,9 @@ def misuse_raises(device):
         tw.ExpertParallel(experts, ranks * 2)(x, *routes)
     with pytest.raises(ValueError, match="A rank in expert_ranks is 9"):
         tw.ExpertParallel(experts, [*ranks, 9])(x, *routes)
-    layer = tw.ExpertParallel(experts.quantize() if dist.get_rank() == 0 else experts, ranks)
-    with pytest.raises(NotImplementedError, match="no backward pass, since rank 0 has quantised experts"):
+    odd = random_experts(1, HIDDEN, 8, torch.float32, device, gated=False, activation=torch.lgamma).quantize()
+    layer = tw.ExpertParallel(odd if dist.get_rank() == 0 else experts, ranks)
+    with pytest.raises(NotImplementedError, match="no backward pass, since rank 0 has an activation without"):
         layer(x.requires_grad_(), *routes).sum().backward()
 
 

@@ -275,14 +275,21 @@ def test_opcheck(device):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_eight_bit_experts_raise_in_backward(compiled):
-    plain = random_experts(4, 16, 16, torch.float32, "cpu")
+def test_quantised_experts_raise_in_backward_for_what_has_no_gradient(compiled):
+    plain = random_experts(4, 16, 16, torch.float32, "cpu", gated=False)
     x, logits = random_tokens(3, plain)
     torch.compiler.reset()
     layer = torch.compile(tw.moe_layer, fullgraph=True, backend="aot_eager") if compiled else tw.moe_layer
-    for experts, shared in ((plain.quantize(), None), (plain, plain.quantize())):
+    scaled, odd = plain.quantize(), plain.quantize()
+    scaled.down_scale.requires_grad_()
+    odd.activation = torch.lgamma
+    for experts, shared, subject in [
+        (scaled, None, r"experts\.down_scale"),
+        (odd, None, ".*an activation without a derivative"),
+        (plain, odd, ".*an activation without a derivative"),
+    ]:
         out = layer(x.requires_grad_(), logits, experts, 2, shared=shared)
-        with pytest.raises(NotImplementedError, match="no backward pass for quantised experts"):
+        with pytest.raises(NotImplementedError, match=f"no backward pass for {subject}"):
             out.sum().backward()
 
 

@@ -49,8 +49,8 @@ class Mode(IntEnum):
     NO_GRAD = 0
     IDLE = 1  # it wants no gradient, but can give the others theirs
     TRAINING = 2
-    EIGHT_BIT = 3
-    EIGHT_BIT_TRAINING = 4
+    NO_DERIVATIVE = 3  # its experts are quantised, and their activation has none
+    STUCK = 4  # likewise, though it wants a gradient
 
 
 class Agreement:

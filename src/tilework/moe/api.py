@@ -119,13 +119,11 @@ def _traced(
         check_type("shared", shared, Experts, optional=True)
     routed = experts.traced()
     if shared is None or not len(shared.down):
-        if _trains(routed, x, routing) and not routed.is_quantized:
-            return routed._replace(derivative=experts.traced_derivative()), None
-        return routed, None
+        return experts.with_derivative(routed) if _trains(routed, x, routing) else routed, None
     common = shared.traced()
-    if (_trains(routed, x, routing) or _trains(common)) and not (routed.is_quantized or common.is_quantized):
-        routed = routed._replace(derivative=experts.traced_derivative())
-        common = common._replace(derivative=shared.traced_derivative())
+    if _trains(routed, x, routing) or _trains(common):
+        both = experts.with_derivative(routed), shared.with_derivative(common)
+        return both if all(each.derivative for each in both) else (routed, common)
     return routed, common
 
 
@@ -155,6 +153,7 @@ def _layer_arguments(
     if lower := autocast_dtype(x):
         rows, experts = rows.to(lower) if x.is_floating_point() else rows, experts.cast(lower)
         shared = None if shared is None else shared.cast(lower)
+    experts, shared = experts.with_factors_in(rows.dtype), shared and shared.with_factors_in(rows.dtype)
     return rows, experts, shared, as_vector("expert_mask", expert_mask), batch_invariant, fast_sums
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tilework.moe.agreement import Agreement, Mode, Status
 from tilework.moe.api import run_experts
 from tilework.moe.backward.rules import expert_gradients
-from tilework.moe.weights import TRAINED, ExpertWeights, projection
+from tilework.moe.weights import ExpertWeights
 from tilework.ops.sorting.twin import local_numbers, renumbered
 from tilework.runtime import private
 from tilework.runtime.gradients import refuse_second_derivatives
@@ -68,9 +68,13 @@ class ExchangedLayer(torch.autograd.Function):
         shares, ids = routes.tensor_split(2, 1)
         shares = shares.view(torch.float32)
         results, *kept = run_experts(guests, experts, shares, ids, exchange.expert_mask)
-        ctx.exchange, ctx.experts = exchange, experts._replace(gate_up=None, down=None)  # type: ignore[arg-type]
+        ctx.exchange, ctx.names = exchange, list(experts.trained)
+        leaves, ctx.structure = private.tree_flatten(experts)
+        ctx.settings = [None if torch.is_tensor(each) else each for each in leaves]
         if kept:
-            ctx.save_for_backward(guests, shares, ids, *kept, *trained)
+            ctx.save_for_backward(
+                guests, shares, ids, *kept, *(each if torch.is_tensor(each) else None for each in leaves)
+            )
         return exchange.back(results)[0]
 
     @staticmethod
@@ -78,17 +82,19 @@ class ExchangedLayer(torch.autograd.Function):
         exchange = ctx.exchange
         for rank, mode in enumerate(exchange.modes):  # every rank knows these, and some never come here
             if mode not in (Mode.IDLE, Mode.TRAINING):
-                cause = "ran without gradients" if mode == Mode.NO_GRAD else "has quantised experts"
+                cause = "ran without gradients" if mode == Mode.NO_GRAD else "has an activation without one"
                 raise NotImplementedError(f"ExpertParallel has no backward pass, since rank {rank} {cause}.")
         with exchange.agreement.all_or_none(Status.BACKWARD), private.without_autocast():
             refuse_second_derivatives("ExpertParallel")
-            guests, shares, ids, kept, *trained = ctx.saved_tensors
-            gate_up, down = projection("gate_up", *trained[::2]), projection("down", *trained[1::2])
-            experts = ctx.experts._replace(gate_up=gate_up, down=down)
-            wanted = {name for name, need in zip(TRAINED, ctx.needs_input_grad[6:], strict=True) if need}
+            guests, shares, ids, kept, *tensors = ctx.saved_tensors
+            leaves = [
+                each if tensor is None else tensor for each, tensor in zip(ctx.settings, tensors, strict=True)
+            ]
+            experts = private.tree_unflatten(leaves, ctx.structure)
+            wanted = {name for name, need in zip(ctx.names, ctx.needs_input_grad[6:], strict=True) if need}
             wanted |= {"x", "weights"}  # whether a guest's own rank needs these is not known here
             places = renumbered(ids, local_numbers(exchange.expert_mask))
             (arrived,) = exchange.there(upstream)
             found = expert_gradients(arrived, guests, experts, shares, places, kept, wanted)
             returned = exchange.back(found["x"], found["weights"])
-        return None, None, None, None, *returned, *map(found.get, TRAINED)
+        return None, None, None, None, *returned, *map(found.get, ctx.names)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tilework.formats.weight import KeepsDtypes, Weight
+from tilework.moe.low_rank import LowRank
 from tilework.moe.quantize import Statistics, quantized
 from tilework.moe.weights import TENSORS, ExpertWeights, check_permutations, projection
 from tilework.pointwise import trace
@@ -42,6 +43,9 @@ class Experts(KeepsDtypes):
 
     With `gate_up_order` [experts, hidden], column j of a weight-only `gate_up[e]` multiplies input
     `gate_up_order[e, j]`. That is GPTQ's act-order, which scatters each group of scales over the inputs.
+
+    `gate_up_lora` and `down_lora` are adapters. They refer to the original inputs, whatever the smoothing or
+    the order. They can be replaced, or set to None, at any time.
     """
 
     gate_up: Any  # a Tensor or a Weight, as it was given
@@ -53,6 +57,8 @@ class Experts(KeepsDtypes):
     gate_up_smooth: torch.Tensor | None
     down_smooth: torch.Tensor | None
     gate_up_order: torch.Tensor | None
+    gate_up_lora: LowRank | None
+    down_lora: LowRank | None
 
     def __init__(
         self,
@@ -69,6 +75,8 @@ class Experts(KeepsDtypes):
         gate_up_smooth: torch.Tensor | None = None,
         down_smooth: torch.Tensor | None = None,
         gate_up_order: torch.Tensor | None = None,
+        gate_up_lora: LowRank | None = None,
+        down_lora: LowRank | None = None,
     ) -> None:
         super().__init__()
         check_type("gated", gated, bool)
@@ -91,6 +99,9 @@ class Experts(KeepsDtypes):
                 self.register_buffer(name, tensor)
         check_type("gate_up_order", gate_up_order, torch.Tensor, optional=True)
         self.register_buffer("gate_up_order", gate_up_order)
+        check_type("gate_up_lora", gate_up_lora, LowRank, optional=True)
+        check_type("down_lora", down_lora, LowRank, optional=True)
+        self.gate_up_lora, self.down_lora = gate_up_lora, down_lora
         self.traced().check()  # a function which cannot be fused is refused here too
         if gate_up_order is not None and not gate_up_order.is_meta:
             check_permutations("gate_up_order", gate_up_order)
@@ -103,7 +114,20 @@ class Experts(KeepsDtypes):
         order = own.get("gate_up_order")  # which an older pickle lacks
         gate_up = projection("gate_up", first, first_bias, first_scale, first_smooth, order)
         down = projection("down", second, second_bias, second_scale, second_smooth)
-        return ExpertWeights(self._traced_activation(), gate_up, down, self.gated, self.interleaved)
+        weights = ExpertWeights(self._traced_activation(), gate_up, down, self.gated, self.interleaved)
+        first, second = self.gate_up_lora, self.down_lora
+        if first is None and second is None:
+            return weights
+        check_type("gate_up_lora", first, LowRank, optional=True)
+        check_type("down_lora", second, LowRank, optional=True)
+        return weights.adapted(*(None if each is None else each.adapter() for each in (first, second)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle has no adapters."""
+        super().__setstate__(state)
+        for name in ("gate_up_lora", "down_lora"):
+            if not hasattr(self, name):
+                setattr(self, name, None)
 
     def _traced_activation(self) -> str:
         if self.activation is swiglu and self.gated:
@@ -112,6 +136,15 @@ class Experts(KeepsDtypes):
 
     def traced_derivative(self) -> str:
         return trace(self.activation, (torch.float32,) * (1 + self.gated), derivative=True)
+
+    def with_derivative(self, traced: ExpertWeights) -> ExpertWeights:
+        """Quantised experts often run in grad mode only by the way, so they need none until backward."""
+        try:
+            return traced._replace(derivative=self.traced_derivative())
+        except (TypeError, ValueError):
+            if traced.is_quantized:
+                return traced
+            raise
 
     def quantize(
         self,
@@ -130,9 +163,12 @@ class Experts(KeepsDtypes):
         With `stats`, a Calibration, a share `alpha` of each input channel's range first moves into the
         weights, if the activations are quantised. All experts smooth a token alike, so that it is quantised
         once, unless `per_expert`. int4 instead rounds most closely the weights whose inputs are largest.
+
+        Any adapters are shared with the new experts, and not merged.
         """
         rounded = quantized(self.traced(), scheme, stats, alpha, per_expert, group_size, zero_point)
-        return Experts(**rounded.arguments(self.activation))
+        adapters: dict[str, Any] = {"gate_up_lora": self.gate_up_lora, "down_lora": self.down_lora}
+        return Experts(**rounded.arguments(self.activation) | adapters)
 
     def exact(self) -> Iterable[torch.Tensor | None]:
         for name in ("gate_up", "down"):

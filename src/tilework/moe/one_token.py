@@ -22,12 +22,15 @@ _VECTOR = 16  # `weight_int8pack_mm` reads up to this many elements at once, eve
 
 def suits(experts: ExpertWeights) -> bool:
     """`_int_mm` misreads a matrix of a single row or column, so those take the general twin."""
-    return all(
-        weight.inputs == torch.int8
-        and weight.kind.scaling(weight).group_size is None  # type: ignore[union-attr]
-        and weight.codes.is_contiguous()
-        and min(weight.shape[1:]) > 1
-        for weight in (experts.gate_up.weight, experts.down.weight)
+    return (
+        not experts.is_adapted
+        and all(
+            weight.inputs == torch.int8
+            and weight.kind.scaling(weight).group_size is None  # type: ignore[union-attr]
+            and weight.codes.is_contiguous()
+            and min(weight.shape[1:]) > 1
+            for weight in (experts.gate_up.weight, experts.down.weight)
+        )
     )
 
 

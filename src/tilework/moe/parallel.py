@@ -93,9 +93,10 @@ class ExpertParallel(torch.nn.Module):
         rows, weights, ids = as_rows("x", x), as_rows("weights", weights), as_rows("ids", ids)
         if lower := autocast_dtype(x):
             rows, experts = rows.to(lower), experts.cast(lower)
+        experts = experts.with_factors_in(rows.dtype)
         exchange = self._agreed_exchange(agreement, rows, ids, mode)
         # Every rank must answer the others' backward passes, even one that has nothing to learn itself.
-        trains = bool({Mode.TRAINING, Mode.EIGHT_BIT_TRAINING} & set(exchange.modes))
+        trains = bool({Mode.TRAINING, Mode.STUCK} & set(exchange.modes))
         anchor = torch.empty(0, requires_grad=trains)
         experts = experts if trains else experts._replace(derivative="")
         trained = experts.trained.values()
@@ -105,11 +106,11 @@ class ExpertParallel(torch.nn.Module):
         module = self._experts_for(as_rows("x", x))
         experts = module.traced()
         trains = wants_gradients(x, weights, *experts.trained.values())
-        if experts.is_quantized:
-            return experts, Mode.EIGHT_BIT_TRAINING if trains else Mode.EIGHT_BIT
         if not torch.is_grad_enabled():
             return experts, Mode.NO_GRAD
-        return experts._replace(derivative=module.traced_derivative()), Mode.TRAINING if trains else Mode.IDLE
+        if not (experts := module.with_derivative(experts)).derivative:
+            return experts, Mode.STUCK if trains else Mode.NO_DERIVATIVE
+        return experts, Mode.TRAINING if trains else Mode.IDLE
 
     def _check(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> None:
         rank, ranks = dist.get_rank(self.group), dist.get_world_size(self.group)

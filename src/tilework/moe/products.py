@@ -22,8 +22,10 @@ def gate_up_product(problem: LayerProblem, is_sorted: bool = True, read_ahead: i
     if experts.gate_up.order is not None:
         tokens = Term.of(reordered_tokens(problem))
     dense = _gate_up("gate and up", experts, sort.routes, tokens, _activations(problem))
+    dense = _adapted(dense, experts.gate_up, Term.of(problem.x, max(sort.ids.shape[1], 1)))
     kept = Term.of(problem.kept[0], gather=1) if experts.derivative else None
-    return replace(_by_experts(dense, problem, is_sorted), upcoming=_upcoming(problem, read_ahead), kept=kept)
+    ahead = upcoming(problem, experts.down, read_ahead)
+    return replace(_by_experts(dense, problem, is_sorted), upcoming=ahead, kept=kept)
 
 
 def down_product(problem: LayerProblem, is_sorted: bool = True, scatter: bool = True) -> Product:
@@ -31,6 +33,7 @@ def down_product(problem: LayerProblem, is_sorted: bool = True, scatter: bool = 
     routes = problem.sort.routes
     out = Term.of(weighted_routes(problem), gather=1 if scatter else None)
     dense = _down("down", problem.experts, routes, _activations(problem), out)
+    dense = _adapted(dense, problem.experts.down, _activations(problem), out)
     weights = Term.of(problem.route_weights.view((routes, 1), (1, 0)), gather=1)
     return replace(_by_experts(dense, problem, is_sorted), function=weighted, operands=(weights,))
 
@@ -44,11 +47,13 @@ def shared_products(problem: LayerProblem) -> list[tuple[Product, Product]]:
         expert = shared._replace(gate_up=_one(shared.gate_up, place), down=_one(shared.down, place))
         activations = Term.of(Buffer.dense("shared_activations", (tokens, intermediate), problem.x.dtype))
         gate_up = _gate_up("shared gate and up", expert, tokens, Term.of(problem.x), activations)
+        gate_up = _adapted(gate_up, expert.gate_up, Term.of(problem.x))
         if shared.derivative:
             width = problem.kept[1].shape[1]
             by_expert = problem.kept[1].view((count, tokens, width), (width, count * width, 1))
             gate_up = replace(gate_up, kept=Term(by_expert.select(place)))
-        pairs.append((gate_up, _down("shared down", expert, tokens, activations, Term.of(output))))
+        down = _down("shared down", expert, tokens, activations, Term.of(output))
+        pairs.append((gate_up, _adapted(down, expert.down, activations, down.out)))
     return pairs
 
 
@@ -67,7 +72,7 @@ def weighted_routes(problem: LayerProblem) -> Buffer:
 
 
 def _product(name: str, projection: Projection, rows: int, a: Term, out: Term) -> Product:
-    weight, bias, smooth, _ = projection
+    weight, bias, smooth, *_ = projection
     biases = () if bias is None else (Term(bias.unsqueeze(1)),)
     unscaled = Product(name, rows, a, weight.codes, out, biases=biases)
     return unscaled.times(weight, smooth and _by_expert(smooth))
@@ -90,26 +95,49 @@ def _down(name: str, experts: ExpertWeights, rows: int, a: Term, out: Term) -> P
     return _product(name, experts.down._replace(smooth=None), rows, a, out)
 
 
+def _adapted(product: Product, projection: Projection, inputs: Term, update: Term | None = None) -> Product:
+    """Two thin products make an adapter's `update`, which this one adds to its sums as it does a bias.
+
+    The update may lie where the result will, since a block reads each element before it writes it.
+    """
+    if (lora := projection.lora) is None:
+        return product
+    name, rows, dtype = product.name, product.rows, lora.a.dtype
+    low = Term.of(Buffer.dense(f"low rank for {name}", (rows, lora.a.shape[1]), dtype))
+    update = update or Term.of(Buffer.dense(f"update for {name}", (rows, lora.b.shape[1]), dtype))
+    builder = Builder((torch.float32,))
+    scaled = Program.parse(builder.finish([(Value(builder, 0) * lora.scale).index]))
+    first = Product(f"a of {name}", rows, inputs, lora.a.mT, low, function=device_function(scaled))
+    second = Product(f"b of {name}", rows, low, lora.b.mT, update)
+    return replace(product, biases=(*product.biases, update), earlier=(first, second))
+
+
 def _by_experts(product: Product, problem: LayerProblem, is_sorted: bool) -> Product:
+    product = replace(
+        product, earlier=tuple(_by_experts(each, problem, is_sorted) for each in product.earlier)
+    )
     if is_sorted:
         return replace(product, grouped=True, routes=sorted_routes(problem.sort))
     return replace(product, grouped=True, row_groups=problem.sort.ids)
 
 
 def _one(projection: Projection, expert: int) -> Projection:
-    weight, bias, smooth, _ = projection
+    weight, bias, smooth, _, lora = projection
     own_smooth = smooth and (smooth.select(expert) if projection.smooths_by_expert else smooth)
-    return Projection(weight.map(lambda part: part.select(expert)), bias and bias.select(expert), own_smooth)
+    own_lora = lora and lora._replace(a=lora.a.select(expert), b=lora.b.select(expert))
+    own_bias = bias and bias.select(expert)
+    return Projection(weight.map(lambda part: part.select(expert)), own_bias, own_smooth, None, own_lora)
 
 
-def _upcoming(problem: LayerProblem, read_ahead: int) -> Upcoming | None:
-    down, _ = problem.experts.down.weight.kind.for_kernel(problem.experts.down.weight)
-    (experts, rows, columns), size = down.shape, down.dtype.itemsize
-    is_dense = down.strides[1:] in ((columns, 1), (1, rows))
-    if not (read_ahead and is_dense and down.aligned and down.strides[0] * size % VECTOR_BYTES == 0):
+def upcoming(problem: LayerProblem, projection: Projection, total: int) -> Upcoming | None:
+    """The first `total` bytes of the chosen experts' weights, if each expert's are one aligned run."""
+    codes, _ = projection.weight.kind.for_kernel(projection.weight)
+    (experts, rows, columns), size = codes.shape, codes.dtype.itemsize
+    is_dense = codes.strides[1:] in ((columns, 1), (1, rows))
+    if not (total and is_dense and codes.aligned and codes.strides[0] * size % VECTOR_BYTES == 0):
         return None
     touched = max(min(problem.sort.routes, experts), 1)
-    return Upcoming(down, min(read_ahead // touched, rows * columns * size))
+    return Upcoming(codes, min(total // touched, rows * columns * size))
 
 
 def _activations(problem: LayerProblem) -> Term:

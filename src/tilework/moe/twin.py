@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tilework.formats import Packed
 from tilework.moe import one_token
 from tilework.moe.weights import ExpertWeights, Projection
 from tilework.ops.gemm.twin import multiply_weights, unpair
@@ -113,15 +114,19 @@ def _run_experts(
     def by_row(table: torch.Tensor) -> torch.Tensor:
         return table if table.ndim == 1 else table.index_select(0, expert_of_row)
 
-    def project(inputs: torch.Tensor, projection: Projection) -> torch.Tensor:
+    def project(inputs: torch.Tensor, projection: Projection, adapted: torch.Tensor) -> torch.Tensor:
         projected = multiply_weights(inputs, projection.weight, chosen, lengths)
+        if (lora := projection.lora) is not None:
+            low = multiply_weights(adapted, Packed(lora.a), chosen, lengths).mul_(lora.scale).to(rows.dtype)
+            projected += multiply_weights(low, Packed(lora.b), chosen, lengths)
         return projected if projection.bias is None else projected.add_(by_row(projection.bias))
 
     inputs = rows if experts.gate_up.smooth is None else rows.float() * by_row(experts.gate_up.smooth)
     if experts.gate_up.order is not None:
         inputs = inputs.gather(1, by_row(experts.gate_up.order).long())
-    parts = unpair(project(inputs, experts.gate_up), experts.pairing)
+    parts = unpair(project(inputs, experts.gate_up, rows), experts.pairing)
     activations = Program.parse(experts.activation)(*parts)
     if experts.down.smooth is not None:
         activations = activations.float() * by_row(experts.down.smooth)
-    return project(activations.to(rows.dtype), experts.down), parts
+    activations = activations.to(rows.dtype)
+    return project(activations, experts.down, activations), parts

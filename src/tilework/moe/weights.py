@@ -6,13 +6,27 @@ import torch
 
 from tilework.formats import Packed, packed
 from tilework.formats.weight import Weight
+from tilework.moe.low_rank import Adapter
 from tilework.runtime.buffer import dtype_name
 from tilework.runtime.checks import FLOATS, INDICES, check_dtype, check_range, check_shape, check_shape_among
 from tilework.runtime.limits import MOST_EXPERTS
 from tilework.runtime.records import Described
 
-TRAINED = ("gate_up", "down", "gate_up_bias", "down_bias")
-TENSORS = (*TRAINED, "gate_up_scale", "down_scale", "gate_up_smooth", "down_smooth")  # `Experts`' arguments
+_OF_FLOATS = ("gate_up", "down", "gate_up_bias", "down_bias")
+TENSORS = (
+    *_OF_FLOATS,
+    "gate_up_scale",
+    "down_scale",
+    "gate_up_smooth",
+    "down_smooth",
+)  # `Experts`' arguments
+TRAINED = (
+    *_OF_FLOATS,
+    "gate_up_lora",
+    "gate_up_lora_b",
+    "down_lora",
+    "down_lora_b",
+)  # as operators name them
 
 
 class Projection(NamedTuple):
@@ -20,6 +34,9 @@ class Projection(NamedTuple):
     bias: Described | None = None
     smooth: Described | None = None  # multiplies the input before it is quantised
     order: Described | None = None  # [experts, inputs]: the input that each column of the weight multiplies
+    lora: Adapter | None = (
+        None  # gate_up's takes the tokens as they come, and down's the smoothed activations
+    )
 
     @property
     def has_inputs_by_expert(self) -> bool:
@@ -43,7 +60,7 @@ class Projection(NamedTuple):
         return dict(zip(names, (*parts, self.bias, self.smooth), strict=True)) | ordered
 
     def check(self, name: str) -> None:
-        weight, bias, smooth, order = self
+        weight, bias, smooth, order, lora = self
         experts, outputs, inputs = weight.shape
         weight.kind.check(weight, lambda part: name if part == "codes" else f"{name}_{part}")
         if bias is not None:
@@ -62,6 +79,8 @@ class Projection(NamedTuple):
                 raise ValueError(f"{name}_order is given, but only a weight-only gate_up can have one.")
             check_dtype(f"{name}_order", order.dtype, INDICES)
             check_shape(f"{name}_order", order, (experts, inputs))
+        if lora is not None:
+            lora.check(f"{name}_lora.", experts, outputs, inputs)
 
 
 class ExpertWeights(NamedTuple):
@@ -87,10 +106,31 @@ class ExpertWeights(NamedTuple):
 
     @property
     def trained(self) -> dict[str, Any]:
-        """By name, the tensors that have gradients if the experts are floats."""
+        """By name, the tensors that may have gradients. Codes have none, and only adapters add factors."""
         gate_up, down = self.gate_up, self.down
         weights = {"gate_up": gate_up.weight.codes, "down": down.weight.codes}
-        return weights | {"gate_up_bias": gate_up.bias, "down_bias": down.bias}
+        tensors = weights | {"gate_up_bias": gate_up.bias, "down_bias": down.bias}
+        for name, lora in (("gate_up", gate_up.lora), ("down", down.lora)):
+            if lora is not None:
+                tensors |= {f"{name}_lora": lora.a, f"{name}_lora_b": lora.b}
+        return tensors
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.gate_up.lora is not None or self.down.lora is not None
+
+    def adapted(self, gate_up: Adapter | None, down: Adapter | None) -> "ExpertWeights":
+        """With adapters of the original channels. The layer stores activations already smoothed."""
+        if down is not None and self.down.smooth is not None:
+            down.check("down_lora.", *self.sizes)
+            down = down._replace(a=down.a / self.down.smooth.float().unsqueeze(-2))
+        return self._replace(gate_up=self.gate_up._replace(lora=gate_up), down=self.down._replace(lora=down))
+
+    def with_factors_in(self, dtype: torch.dtype) -> "ExpertWeights":
+        if not self.is_adapted or dtype not in FLOATS:  # the operator refuses other inputs
+            return self
+        gate_up, down = (each._replace(lora=each.lora and each.lora.to(dtype)) for each in self[1:3])
+        return self._replace(gate_up=gate_up, down=down)
 
     def rows_of(self, channels: torch.Tensor) -> torch.Tensor:
         """The rows of gate_up that make these intermediate channels [..., n], paired as its own are."""

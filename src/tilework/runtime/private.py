@@ -61,6 +61,7 @@ current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # Tensors and modules. The three strings are keys of `vars(module)`, which is far quicker than `getattr`.
 is_zero_tensor = torch.Tensor._is_zerotensor
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 StopRecomputation = torch.utils.checkpoint._StopRecomputationError
 MODULE_CONTENTS = SUBMODULES, PARAMETERS, _ = "_modules", "_parameters", "_buffers"
 _GLOBAL = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks

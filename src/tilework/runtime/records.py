@@ -2,10 +2,14 @@
 
 A record is a NamedTuple whose first field is never None. That field goes by the record's own name, so the
 leaves of `experts` are named as users know them: `experts.gate_up`, `experts.gate_up_scale`, and so on.
+
+An operator can have only 64 arguments. So if a record ends in three or more settings, they travel as one string.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, get_args, get_type_hints
 
 import torch
@@ -21,6 +25,14 @@ _SCHEMA_TYPES: dict[Any, str] = {
     **{float: "float", bool: "bool", str: "str"},
 }
 
+# How a setting is read back from its text. Only a record's last may hold a "|".
+_READERS: dict[Any, Callable[[str], Any]] = {
+    str: str,
+    bool: "True".__eq__,
+    int | None: lambda text: None if text == "None" else int(text),
+    torch.dtype | None: lambda text: getattr(torch, text.removeprefix("torch."), None),
+}
+_FEWEST_JOINED = 3
 
 # How each kind of leaf is described, as a line of `Fields.described`.
 _DESCRIPTIONS = {
@@ -43,7 +55,8 @@ class Fields:
     def __init__(self, problem: type) -> None:
         self.names = [field.name for field in dataclasses.fields(problem)]
         self.leaves: list[tuple[str, str]] = []  # each one's name, and its type in an operator's schema
-        self._records: list[tuple[int, Any]] = []  # outer before inner: each one's first leaf, and its class
+        # Outer before inner: each one's first leaf, its class, and the types of its joined settings.
+        self._records: list[tuple[int, Any, tuple[Any, ...]]] = []
         self._unpacking: list[str] = []
         annotations = get_type_hints(problem)
         _, *own = [self._add(name, annotations[name], problem.__name__) for name in self.names]
@@ -67,11 +80,22 @@ class Fields:
         variable = f"v{len(self.leaves)}"
         kind, *_ = get_args(annotation) or (annotation,)
         if hasattr(kind, "_fields"):
-            self._records.append((len(self.leaves), kind))
+            hints = list(get_type_hints(kind).items())
+            last = tuple(itertools.takewhile(_READERS.__contains__, (inner for _, inner in hints[:0:-1])))[
+                ::-1
+            ]
+            joined = last if len(last) >= _FEWEST_JOINED else ()
+            self._records.append((len(self.leaves), kind, joined))
+            own = hints[: len(hints) - len(joined)] + [("settings", str)] * bool(joined)
             parts = [
                 self._add(f"{name}{'_' if nested else '.'}{field}" if place else name, inner, owner, True)
-                for place, (field, inner) in enumerate(get_type_hints(kind).items())
+                for place, (field, inner) in enumerate(own)
             ]
+            if joined:
+                settings = [f"s{place}" for place in range(len(joined))]
+                text, parts = parts[-1], parts[:-1] + settings
+                spelled = "|".join(f"{{{each}}}" for each in settings)
+                self._unpacking.append(f"{text} = None if {variable} is None else f'{spelled}'")
             absent = (None,) * len(parts)
             self._unpacking.append(f"[{', '.join(parts)}] = {absent} if {variable} is None else {variable}")
         elif annotation in _SCHEMA_TYPES:
@@ -87,14 +111,23 @@ class Fields:
 
     def nested(self, leaves: Sequence[Any]) -> list[Any]:
         values = list(leaves)
-        for place, kind in self._records[::-1]:
-            parts = slice(place, place + len(kind._fields))
-            values[parts] = [None if values[place] is None else kind._make(values[parts])]
+        for place, kind, joined in self._records[::-1]:
+            parts = slice(place, place + len(kind._fields) - len(joined) + bool(joined))
+            if (fields := values[parts])[0] is not None and joined:
+                fields[-1:] = _settings(fields[-1], joined)
+            values[parts] = [None if fields[0] is None else kind._make(fields)]
         return values
 
     def arguments(self, leaves: Sequence[Any]) -> dict[str, Any]:
         """By name, from the leaves of all fields but `out`."""
         return dict(zip(self.names[1:], self.nested(((), *leaves))[1:], strict=True))
+
+
+@functools.lru_cache(1024)
+def _settings(text: str, types: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(
+        _READERS[kind](part) for kind, part in zip(types, text.split("|", len(types) - 1), strict=True)
+    )
 
 
 def _listed(name: str, items: Sequence[Any], tensors: dict[str, Any], layout: Any) -> tuple[Any, ...]:

@@ -16,8 +16,8 @@ _INT4_MIDDLE = 8
 
 def mapped(experts: ExpertWeights, function: Callable[[torch.Tensor], torch.Tensor]) -> ExpertWeights:
     def one(projection: Projection) -> Projection:
-        others = (None if each is None else function(each) for each in projection[1:])
-        return Projection(projection.weight.map(function), *others)
+        bias, smooth, order = (None if each is None else function(each) for each in projection[1:4])
+        return Projection(projection.weight.map(function), bias, smooth, order)
 
     return experts._replace(gate_up=one(experts.gate_up), down=one(experts.down))
 
@@ -78,7 +78,7 @@ def concatenated(parts: Sequence[ExpertWeights]) -> ExpertWeights:
         return torch.cat(filled).contiguous()
 
     def one(projections: Sequence[Projection]) -> Projection:
-        weights, biases, smooths, orders = zip(*projections, strict=True)
+        weights, biases, smooths, orders, _ = zip(*projections, strict=True)
         codes, scales, zeros, overall = zip(*(each.tensors for each in weights), strict=True)
         zero = joined(zeros, lambda like: torch.full_like(like, _INT4_MIDDLE))
         weight = Packed(joined(codes), joined(scales), zero, joined(overall), *weights[0].settings)

@@ -1,0 +1,161 @@
+"""dgrad through quantised experts: `rows @ weight[expert]`, for the weights that the codes stand for.
+
+Its K is the weight's outputs, along which no format packs and no scale can wait for an epilogue.
+So a few experts at a time are expanded to floats, which the ordinary pipelines multiply.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+import triton.language as tl
+
+from tilework.formats import Packed
+from tilework.moe.weights import Projection
+from tilework.ops.gemm.common.arguments import Extent, Factors, Fusion, Tile, Tiling, Window
+from tilework.ops.gemm.common.fusion import fetch, finish
+from tilework.ops.gemm.common.groups import table_launches
+from tilework.ops.gemm.common.packing import packed_product
+from tilework.ops.gemm.common.steps import block_scales, load_b, step_range
+from tilework.ops.gemm.defaults import choose_gemm_policy
+from tilework.ops.gemm.plan import product_launches
+from tilework.ops.gemm.policy import GemmPolicy
+from tilework.ops.gemm.product import Product, Term
+from tilework.runtime.buffer import Buffer
+from tilework.runtime.gpu import Gpu
+from tilework.runtime.launch import Launch
+from tilework.runtime.operator import Operator
+from tilework.runtime.problem import Problem, result
+from tilework.runtime.sizes import CPU_PIECE, ceil_div, clamp, power_of_two
+from tilework.tile.window import Matrix, addresses, matrix
+
+# Of expanded weights, unless one expert's are more. Each slice's product ends in a partial wave, so fewer
+# would leave more SMs idle.
+SLICE_BYTES = 2**28
+_TILE, _LONGEST_STEP = 4096, 128  # weights that a block expands, 32 a thread, and the inputs among them
+
+
+@dataclass(frozen=True)
+class FrozenProblem(Problem):
+    rows: Buffer  # [rows, outputs]. Those after the last expert's get no result
+    projection: Projection  # only its weight, smoothing and order count
+    ends: Buffer  # int32 [experts]
+    out_dtype: torch.dtype
+
+    def results(self) -> tuple[Buffer, ...]:
+        return (result(0, (self.rows.shape[0], self.projection.weight.shape[2]), self.out_dtype),)
+
+    def product(self, experts: int) -> Product:
+        shape = experts, *self.projection.weight.shape[1:]
+        expanded = Buffer.dense("expanded weights", shape, self.rows.dtype)
+        return Product(
+            "dgrad", self.rows.shape[0], Term.of(self.rows), expanded, Term.of(self.outputs[0]), grouped=True
+        )
+
+
+@triton.jit
+def expand_kernel(
+    factors: Factors, extent: Extent, fusion: Fusion, smooth: Matrix, order: Matrix, tiling: Tiling
+) -> None:
+    """A block decodes one step of one tile of b, as a product would, and stores it in a's place."""
+    steps = tl.cdiv(factors.depth, tiling.depth)
+    if factors.ragged_block > 0:
+        steps = tl.cdiv(factors.depth, factors.ragged_block) * tl.cdiv(factors.ragged_block, tiling.depth)
+    step, index, across = (
+        tl.program_id(0) % steps,
+        tl.program_id(0) // steps,
+        tl.cdiv(extent.columns, tiling.width),
+    )
+    tile = Tile(index // across, 0, 0, index % across * tiling.width, 0, 0, 0)
+    outputs = tile.first_column + tl.arange(0, tiling.width)[None, :]
+    live = outputs < extent.columns
+    window = Window(tile.group, 0, 0, live, outputs, live)
+    weights = load_b(factors, extent, tile, step, tiling).to(tl.float32)
+    weights *= block_scales(factors, extent, tile, window, step, tiling)
+
+    first, end = step_range(factors, step, tiling)
+    inputs = first + tl.arange(0, tiling.depth)[:, None]
+    exists = inputs < end
+    if factors.ragged_block % factors.codes_in_byte:  # as in `load_a`: the step starts with a whole byte
+        inputs -= first % 2
+        exists = (inputs < end) & (inputs >= first - first % factors.ragged_block)
+    if smooth is not None:
+        weights *= tl.load(addresses(smooth, tile.group, inputs), exists, other=0.0).to(tl.float32)
+    if order is not None:
+        inputs = tl.load(addresses(order, tile.group, inputs), exists, other=0)
+        exists &= (inputs >= 0) & (inputs < factors.depth)  # it can be overwritten after it was checked
+    weights = finish(fusion, window, (weights,), fetch(fusion, window))
+    targets = addresses(fusion.out, tile.group.to(tl.int64) * extent.columns + outputs, inputs)
+    tl.store(targets, weights, live & exists)
+
+
+def _expanding(projection: Projection, expanded: Buffer, gpu: Gpu) -> Launch:
+    weight, _, smooth, order, _ = projection
+    experts, outputs, inputs = expanded.shape
+    stacked = Term.of(expanded.view((experts * outputs, inputs), expanded.strides[1:]))
+    product = Product("expand", 1, stacked, weight.codes, stacked, grouped=True).times(_weight_only(weight))
+    step = clamp(power_of_two(product.k_block or inputs), 64 if product.planes > 1 else 32, _LONGEST_STEP)
+    tiles = GemmPolicy("pointer", "direct", 16, _TILE // step, step, 4, 1)
+    arguments, _, _ = packed_product(product, tiles, gpu)
+    block = arguments["factors"].ragged_block or inputs
+    arguments |= {
+        "extent": Extent(1, outputs, 1),
+        "smooth": smooth and matrix(smooth.expand(experts, inputs)),
+        "order": order and matrix(order),
+    }
+    blocks = experts * ceil_div(outputs, tiles.tile_n) * ceil_div(inputs, block) * ceil_div(block, step)
+    return Launch("expand", expand_kernel, blocks, arguments)
+
+
+def _weight_only(weight: Packed) -> Packed:
+    """Rounding the inputs is taken to have a derivative of one."""
+    if weight.inputs is None:
+        return weight
+    return weight._replace(inputs=None, group_size=weight.inputs_in_group or weight.group_size)
+
+
+def _some(projection: Projection, first: int, count: int) -> Projection:
+    weight, _, smooth, order, _ = projection
+    smooth = smooth.select(first, count) if smooth and projection.smooths_by_expert else smooth
+    return Projection(
+        weight.map(lambda part: part.select(first, count)), None, smooth, order and order.select(first, count)
+    )
+
+
+def _choose(problem: FrozenProblem, gpu: Gpu) -> GemmPolicy:
+    return replace(choose_gemm_policy(problem.product(problem.ends.numel), gpu), overlap=False)
+
+
+def _launches(problem: FrozenProblem, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
+    experts, expert_bytes = problem.ends.numel, problem.product(1).b.nbytes
+    slices = ceil_div(experts, max(SLICE_BYTES // max(expert_bytes, 1), 1))
+    for first in range(0, experts, at_once := ceil_div(experts, slices)):
+        product = problem.product(count := min(at_once, experts - first))
+        if expert_bytes:
+            yield _expanding(_some(problem.projection, first, count), product.b, gpu)
+        yield from table_launches(product, problem.ends, policy.tile_m, gpu, first)
+        yield from product_launches(product, policy, gpu)
+
+
+def _on_cpu(
+    out: Sequence[torch.Tensor],
+    rows: torch.Tensor,
+    projection: Projection,
+    ends: torch.Tensor,
+    out_dtype: torch.dtype,
+) -> None:
+    (_, outputs, inputs), (weight, _, smooth, order, _) = projection.weight.shape, projection
+    first, step = 0, max(1, CPU_PIECE // max(inputs, 1))
+    out[0].zero_()
+    for expert, end in enumerate(ends.tolist()):
+        own, total = weight.select(expert), torch.zeros(end - first, inputs)
+        for some in (slice(each, each + step) for each in range(0, outputs if end > first else 0, step)):
+            total.addmm_(rows[first:end, some].float(), own.kind.decode(own, torch.float32, some))
+        if smooth is not None:
+            total *= smooth[expert] if projection.smooths_by_expert else smooth
+        out[0][first:end, slice(None) if order is None else order[expert].long()] = total.to(out_dtype)
+        first = end
+
+
+through_frozen = Operator("through_frozen", FrozenProblem, GemmPolicy, _choose, _launches, _on_cpu)
