@@ -8,7 +8,7 @@ except ImportError as error:
         "Running a model needs transformers 5.17 or later: pip install 'tilework[hf]'."
     ) from error
 
-from tilework.hf import _hook
+from tilework.hf import _hook, _peft
 from tilework.hf._generating import generate
 from tilework.hf._loading import load
 from tilework.hf._quantizing import quantize
@@ -19,3 +19,4 @@ __all__ = ["generate", "load", "quantize", "save"]
 _REGISTRY.register("tilework", _hook.experts_forward)
 # FP8 experts look in a registry of their own, where a missing name is a bare KeyError.
 _FP8_REGISTRY.register("tilework", _hook.refuse_fp8_experts)
+_peft.install()

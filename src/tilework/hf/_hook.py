@@ -10,6 +10,7 @@ from transformers.activations import ACT2FN
 from transformers.integrations import moe
 
 from tilework.moe.api import run_experts
+from tilework.moe.low_rank import Adapter
 from tilework.moe.weights import ExpertWeights, projection
 from tilework.pointwise import trace
 from tilework.pointwise.hooks import only_watches
@@ -19,6 +20,7 @@ from tilework.runtime.shortcut import Shortcuts
 
 # An nn.Module that `use_experts_implementation` has given layout flags and a gate.
 ExpertsModule = Any
+Adapters = tuple[Adapter | None, Adapter | None]  # gate_up's and down's
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SUPPORTED_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm")
@@ -37,9 +39,16 @@ _SHORTCUTS = Shortcuts()
 
 
 def experts_forward(
-    module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    module: ExpertsModule,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+    gate_up_lora: Adapter | None = None,
+    down_lora: Adapter | None = None,
 ) -> torch.Tensor:
     """Sum each token's chosen experts. The argument names are those that models pass by keyword."""
+    if gate_up_lora is not None or down_lora is not None:
+        return _run(module, hidden_states, top_k_index, top_k_weights, (gate_up_lora, down_lora))
     if torch.compiler.is_compiling() or (settings := _settings_if_stock(module)) is None:
         return _run(module, hidden_states, top_k_index, top_k_weights)
     run = partial(_run, module, hidden_states, top_k_index, top_k_weights)
@@ -66,17 +75,21 @@ def _settings_if_stock(module: ExpertsModule) -> Hashable | None:
 
 
 def _run(
-    module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    module: ExpertsModule,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+    adapters: Adapters | None = None,
 ) -> torch.Tensor:
     if not getattr(module, "has_post_expert_norm", False):
-        return _weighted_sum(module, hidden_states, top_k_index, top_k_weights)
+        return _weighted_sum(module, hidden_states, top_k_index, top_k_weights, adapters)
     if not hasattr(module, "_apply_post_expert_norm"):
         raise _refusal(module, "it sets has_post_expert_norm=True without an _apply_post_expert_norm")
 
     # The norm precedes the weighting, so each slot runs as a token of its own, with a weight of one.
     ids = top_k_index.flatten()
     slots = hidden_states.repeat_interleave(top_k_index.shape[-1], 0)
-    rows = _weighted_sum(module, slots, ids[:, None], top_k_weights.new_ones(ids.shape[0], 1))
+    rows = _weighted_sum(module, slots, ids[:, None], top_k_weights.new_ones(ids.shape[0], 1), adapters)
     local = ids.clamp(0, module.down_proj.shape[0] - 1)  # the norm may index by expert
     rows = module._apply_post_expert_norm(rows, local).masked_fill((ids != local)[:, None], 0)
     weighted = rows.unflatten(0, top_k_index.shape).float() * top_k_weights[..., None]
@@ -84,9 +97,13 @@ def _run(
 
 
 def _weighted_sum(
-    module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    module: ExpertsModule,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+    adapters: Adapters | None,
 ) -> torch.Tensor:
-    experts = view_experts(module)
+    experts = view_experts(module) if adapters is None else view_experts(module).adapted(*adapters)
     if wants_gradients(hidden_states, top_k_weights, *experts.trained.values()):
         experts = experts._replace(derivative=_trace_activation(module, experts.sizes[2], True))
     # Some models keep their activations in another dtype than the weights'.

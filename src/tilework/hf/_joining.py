@@ -90,7 +90,9 @@ class StoredExperts:
         """Quantised experts to replace `module`, whose weights are on the meta device. Or else fills it."""
         if self.packed_bytes() is not None:
             try:
-                return ModelExperts(*self.read(read_experts(module), device))
+                weights, channels = self.read(blank := read_experts(module), device)
+                as_original = weights._replace(interleaved=blank.interleaved)
+                return ModelExperts(as_original, channels, interleaved=weights.interleaved)
             except Unshared as error:
                 self.obstacle = str(error)
         self._fill(module, device)

@@ -49,6 +49,8 @@ def save(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is of type {type(tokenizer).__name__}; pass one from AutoTokenizer.")
     check_path("folder", folder)
+    if getattr(model, "_hf_peft_config_loaded", False):  # transformers would write only the adapter
+        raise ValueError("model has an adapter; store that with the model's save_pretrained.")
     with appearing_whole(folder, overwrite) as new:
         if tokenizer is None and Path(folder, "tokenizer_config.json").exists():
             raise ValueError(f"{folder} holds a tokenizer, which overwriting would lose; pass tokenizer too.")
