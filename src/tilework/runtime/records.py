@@ -3,7 +3,7 @@
 A record is a NamedTuple whose first field is never None. That field goes by the record's own name, so the
 leaves of `experts` are named as users know them: `experts.gate_up`, `experts.gate_up_scale`, and so on.
 
-An operator can have only 64 arguments. So if a record ends in three or more settings, they travel as one string.
+An operator can have only 64 arguments, so a record that ends in three settings sends them as one string.
 """
 
 import dataclasses
