@@ -341,6 +341,28 @@ def test_merging_keeps_the_format_and_says_what_it_loses(scheme, settings, toler
     }
 
 
+@pytest.mark.no_interpreter
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4", "nvfp4", "int8-weights", "fp8-weights"])
+@torch.no_grad()
+def test_merging_keeps_an_update_far_below_a_step(scheme, device):
+    """On average, and with less error than rounding anew. The first expert's is too large for that."""
+    holder = quantized_holder(scheme)[0].to(device)
+    model = adapted(holder, lora(["down_proj"], lora_alpha=0.4 if "8" in scheme else 4))
+    wrapper, experts = holder.experts, holder.experts.base_layer
+    wrapper.lora_A["default"].weight[:4] *= 200
+    update, before, state = (
+        wrapper.get_delta_weight("default"),
+        experts.down.dequantize(),
+        torch.get_rng_state(),
+    )
+    model.merge_adapter()
+    change = experts.down.dequantize() - before
+    kept = (change * update).sum((1, 2)) / update.square().sum((1, 2))
+    assert ((kept - 1).abs() < 0.15).all(), kept
+    assert 0 < (change[1:] != 0).float().mean() < 0.3
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 @torch.no_grad()
 def test_a_blank_or_broken_adapter_merges_nothing():
     holder, inputs = quantized_holder("int4")
