@@ -12,10 +12,10 @@ import oracles
 import tilework as tw
 from formats.weights import FORMATS, meaning, random_weight
 from moe.layers import eight_bit, random_experts, random_tokens
-from moe.test_training import awkward_routes, clamped
+from moe.test_training import awkward_routes, backward_plan, clamped
 from support import INTERPRETED, assert_gradients_match, assert_rows_close, dirty_memory, gradients
 from tilework.moe.backward import frozen
-from tilework.moe.weights import projection
+from tilework.moe.backward.rules import BACKWARD
 
 NAMES = ("gate_up", "down")
 E, HIDDEN, INTERMEDIATE = 4, 96, 32
@@ -143,23 +143,16 @@ def test_with_quantised_inputs_the_gradients_are_the_dequantised_models(device, 
     [*((each, 64) for each in FORMATS), ("int8", None), ("int4", 21), ("int4 with zeros", 200), ("fp8", 48)],
 )
 def test_dgrad_in_several_slices(device, monkeypatch, format, group_size):
-    weight = random_weight(format, 5, 40, 224, group_size=group_size, device=device)
+    shapes = (E, 40, 224), (E, 224, 40)
+    weights = [random_weight(format, *each, group_size=group_size, device=device) for each in shapes]
+    experts, ranks = tw.Experts(*weights, gated=False, activation=torch.tanh), (1, 0)
     monkeypatch.setattr(frozen, "SLICE_BYTES", 2 * 40 * 224 * 4)
-    frozen.through_frozen.forget_plans()
-    rows, ends = torch.randn(50, 40, device=device), [3, 3, 20, 21, 45]
-    arguments = (
-        rows,
-        projection("down", weight),
-        torch.tensor(ends, dtype=torch.int32, device=device),
-        rows.dtype,
-    )
-    plan = tw.explain(frozen.through_frozen, *arguments, gpu="h100")
-    assert [each.name for each in plan.launches].count("expand") == 3
-    assert plan.workspace_bytes < frozen.SLICE_BYTES + 1024
-    with dirty_memory():
-        (out,) = frozen.through_frozen(*arguments)
-    runs = zip(rows.double().tensor_split(ends), meaning(weight), strict=False)
-    assert_rows_close(out[:45], torch.cat([run @ each for run, each in runs]))
+    BACKWARD.forget_plans()
+    check(experts, ranks, torch.float32)
+    x, logits = random_tokens(4, experts, torch.float32)
+    plan = backward_plan(tw.moe_layer(x.requires_grad_(), logits, experts, 2), x.detach())
+    assert [each.name for each in plan.launches].count("expand") == 4
+    assert plan.workspace_bytes < 1.2 * frozen.SLICE_BYTES
 
 
 def test_shared_experts_logits_and_a_mask(device):
@@ -275,9 +268,8 @@ def test_compiles(gpu):
     experts = random_experts(64, 1024, 512, torch.bfloat16, "meta").quantize("int4")
     experts = adapted(experts, (16, 16), random_factors(experts, (16, 16)))
     x, logits = random_tokens(1024, experts, torch.bfloat16)
-    ends = torch.empty(64, dtype=torch.int32, device="meta")
     for plan in (
         tw.explain(tw.moe_layer, x, logits, experts, 8, gpu=gpu),
-        tw.explain(frozen.through_frozen, x, projection("down", experts.down), ends, x.dtype, gpu=gpu),
+        backward_plan(tw.moe_layer(x.requires_grad_(), logits, experts, 8), x.detach(), gpu),
     ):
         assert all(kernel.metadata.shared <= plan.gpu.shared_bytes for kernel in plan.compile())

@@ -1,6 +1,7 @@
 """The layer's products: two for all routed experts together, and two for each shared one."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -105,9 +106,7 @@ def _adapted(product: Product, projection: Projection, inputs: Term, update: Ter
     name, rows, dtype = product.name, product.rows, lora.a.dtype
     low = Term.of(Buffer.dense(f"low rank for {name}", (rows, lora.a.shape[1]), dtype))
     update = update or Term.of(Buffer.dense(f"update for {name}", (rows, lora.b.shape[1]), dtype))
-    builder = Builder((torch.float32,))
-    scaled = Program.parse(builder.finish([(Value(builder, 0) * lora.scale).index]))
-    first = Product(f"a of {name}", rows, inputs, lora.a.mT, low, function=device_function(scaled))
+    first = Product(f"a of {name}", rows, inputs, lora.a.mT, low, function=times_constant(lora.scale))
     second = Product(f"b of {name}", rows, low, lora.b.mT, update)
     return replace(product, biases=(*product.biases, update), earlier=(first, second))
 
@@ -147,6 +146,12 @@ def _activations(problem: LayerProblem) -> Term:
 
 def _by_expert(smooth: Buffer) -> Buffer:
     return smooth.unsqueeze(0) if smooth.ndim == 1 else smooth
+
+
+def times_constant(scale: float) -> Any:
+    """As a device function."""
+    builder = Builder((torch.float32,))
+    return device_function(Program.parse(builder.finish([(Value(builder, 0) * scale).index])))
 
 
 def _times_an_operand(program: Program) -> Program:

@@ -110,6 +110,8 @@ class GemmPolicy(Policy):
                 "policy asks for atomic split-K, but the epilogue is not linear in the accumulator, "
                 "so it cannot be applied to each partial sum; use atomic=False."
             )
+        if self.split_k > 1 and (product.ranges or product.sink):
+            raise ValueError("policy asks for split-K, which the layer's gradients lack; use split_k=1.")
         if self.overlap and not gpu.overlaps_launches:
             raise ValueError(f"policy asks for overlap, which {gpu.name} lacks; use overlap=False.")
         self.backend.check(self, product, gpu)

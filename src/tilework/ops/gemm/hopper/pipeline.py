@@ -62,7 +62,6 @@ def load_tile(
         windows = (open_window(extent, tile, rows, ks), open_window(extent, tile, rows + CONSUMER_ROWS, ks))
     if staging.copies_scales:
         sources = scales.locate_for_producer(factors, extent, tile, tiling)
-    first_row = tile.first_row if extent.depth_ends is None else tile.first_row - tile.group * extent.rows
     copied: gl.constexpr = (tiling.columns + (tiling.rows if factors.a.gather is None else 0)) * tiling.depth
 
     for step in range(steps_of(tile)):
@@ -71,10 +70,10 @@ def load_tile(
         mbarrier.wait(ring.free.index(stage), (taken + step) // staging.stages & 1 ^ 1)
         mbarrier.expect(ready, copied * (b_map.dtype.primitive_bitwidth // 8))
         k = (tile.first_step + step) * tiling.depth
-        _load_b(ring, stage, extent, tile, k, b_map, tiling, staging)
+        load_b(ring, stage, extent, tile, k, b_map, tiling, staging)
         for half in gl.static_range(2):
             target = ring.a.index(2 * stage + half)
-            row = first_row + half * CONSUMER_ROWS
+            row = tile.first_row + half * CONSUMER_ROWS
             if factors.a.gather is not None:
                 _gather_a(target, factors, windows[half], ks[None, :], k)
             elif staging.a.transposed:
@@ -97,7 +96,7 @@ def _gather_a(target: tl.tensor, factors: Factors, window: Window, ks: tl.tensor
 
 
 @gluon.jit
-def _load_b(
+def load_b(
     ring: Ring,
     stage: tl.tensor,
     extent: Extent,
@@ -113,7 +112,7 @@ def _load_b(
     )
     left = tile.first_column * (2 if extent.pairing == "interleaved" else 1)
     apart = extent.columns if extent.pairing == "halves" else tiling.columns // 2
-    group = tile.group if extent.depth_ends is None else 0
+    group = 0 if extent.has_ranges else tile.group
     for half in gl.static_range(2):
         column = left + half * apart
         corner = (group, column, k) if staging.b.transposed else (group, k, column)

@@ -60,6 +60,8 @@ def quantizes(product: Product, policy: GemmPolicy, work: Quantization) -> bool:
 
 
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
+    if product.ranges and pipeline != "pointer":
+        return "it does not compute a weight's gradient"
     if pipeline == "tma" and not gpu.has_tma:
         return f"{gpu.name} has no TMA"
     if pipeline == "tma" and not tma_can_load_b(product):
@@ -92,10 +94,12 @@ def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]
         "ahead": ahead_of(product, tiling),
         "b_map": _b_map(product, policy),
         "out_map": _out_map(product, policy, gpu, tiling),
-        "PIPELINE": FUNCTIONS[policy.pipeline],
-        "EPILOGUE": _EPILOGUES[policy.epilogue],
+        "PIPELINE": pipeline.outer_pipeline if product.ranges else FUNCTIONS[policy.pipeline],
+        "EPILOGUE": epilogue.sink_epilogue if product.sink else _EPILOGUES[policy.epilogue],
     }
-    block = policy.warps, policy.stages, policy.overlap
+    # On NVIDIA, Triton divides the stages between a step's routes and the rows that they lead to.
+    is_indirect = gpu.capability and product.ranges and product.ranges.routes
+    block = policy.warps, 2 * policy.stages - 1 if is_indirect else policy.stages, policy.overlap
     whole = Launch(product.name, gemm_kernel, tiles * policy.split_k, arguments, *block, notes)
     if policy.adds_atomically and not product.accumulate:
         yield from clearing_launches(product, gpu)
@@ -139,7 +143,7 @@ def _b_map(product: Product, policy: GemmPolicy) -> TensorMap | None:
 
 
 def _out_map(product: Product, policy: GemmPolicy, gpu: Gpu, tiling: Tiling) -> TensorMap | None:
-    has_groups = product.grouped or product.k_ends  # a TMA store cannot be masked at a group's end
+    has_groups = product.grouped or product.ranges  # a TMA store cannot be masked at a group's end
     if policy.epilogue != "cshuffle" or not gpu.has_tma or policy.atomic or has_groups:
         return None
     view, box = mappable_out(product), (tiling.rows, tiling.slice_width)
