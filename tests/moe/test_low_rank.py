@@ -106,10 +106,43 @@ def test_any_rank_on_either_projection(device, format, ranks, tokens, keywords):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("scheme", "tokens"), [(None, 6000), ("int4", 6000), ("int4", 220)])
-def test_large_batches(scheme, tokens):
+@pytest.mark.parametrize(
+    ("scheme", "tokens", "ranks"),
+    [(None, 6000, (16, 72)), (None, 6000, (3, 2)), ("int4", 9000, (16, 16)), ("int4", 220, (16, 16))],
+)
+def test_large_batches(scheme, tokens, ranks, monkeypatch):
+    monkeypatch.setattr(frozen, "SLICE_BYTES", 2**20)  # two of gate_up
+    BACKWARD.forget_plans()
     experts = random_experts(E, 512, 256, torch.bfloat16, "cuda", biases=True)
-    check(experts.quantize(scheme) if scheme else experts, (16, 16), torch.bfloat16, tokens)
+    check(experts.quantize(scheme) if scheme else experts, ranks, torch.bfloat16, tokens)
+
+
+def test_factors_in_pefts_layout_are_not_kept_twice(device):
+    experts, ranks = packed_experts("float", torch.float16, device), (3, 0)
+    x, logits = random_tokens(20, experts)
+    a, b = (each.requires_grad_() for each in random_factors(experts, ranks))
+    by_expert_last = b.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    own, saved = {each.data_ptr() for each in (x, logits, a, by_expert_last, *experts.buffers())}, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+        out = tw.moe_layer(x, logits, adapted(experts, ranks, [a, by_expert_last]), 2)
+    assert [list(each.shape) for each in saved if each.data_ptr() not in own] == [[40, 64], [20, 2], [20, 2]]
+    expected = exact(x, experts, ranks, [a, b], *oracles.route(logits, 2))
+    assert_rows_close(out, expected)
+    for found, wanted in zip(
+        *(torch.autograd.grad(each.sum(), [a, b]) for each in (out, expected)), strict=True
+    ):
+        assert_rows_close(found.flatten(1), wanted.flatten(1), torch.float16)
+
+
+@pytest.mark.parametrize(("rank", "updates"), [(16, 0), (3, 2)])
+def test_on_hopper_an_update_of_whole_vectors_stays_out_of_memory(rank, updates):
+    experts = random_experts(128, 2048, 768, torch.bfloat16, "meta")
+    experts = adapted(experts, (rank, rank), random_factors(experts, (rank, rank)))
+    x, logits = random_tokens(8192, experts)
+    forward = tw.explain(tw.moe_layer, x, logits, experts, 8, gpu="h100")
+    backward = backward_plan(tw.moe_layer(x.requires_grad_(), logits, experts, 8), x.detach())
+    assert sum(each.name.startswith("b of") for each in forward.launches) == updates
+    assert sum(each.name.startswith("dgrad of a") for each in backward.launches) == updates
 
 
 def test_an_adapter_takes_the_inputs_in_their_original_order(device):

@@ -110,6 +110,9 @@ def frozen_launches(
     slices = ceil_div(experts, max(SLICE_BYTES // max(expert_bytes, 1), 1))
     for first in range(0, experts, at_once := ceil_div(experts, slices)):
         some = replace(product, b=product.b.select(0, min(at_once, experts - first)))
+        if product.extension:
+            more = product.extension
+            some = replace(some, extension=replace(more, b=more.b.select(first, some.groups)))
         yield _expanding(_some(projection, first, some.groups), some.b, gpu)
         if slices > 1:
             yield from table_launches(some, ends, policy.tile_m, gpu, first)

@@ -9,11 +9,12 @@ from tilework.moe.backward import products
 from tilework.moe.backward.frozen import frozen_launches
 from tilework.moe.backward.kernel import LayoutWithEnds, route_weights_kernel, write_with_ends
 from tilework.moe.backward.problem import BackwardProblem
+from tilework.moe.factors import converting_launches
 from tilework.moe.plan import combine_launch
 from tilework.ops.gemm.common.packing import slice_width
 from tilework.ops.gemm.defaults import choose_gemm_policy, tile_height
 from tilework.ops.gemm.outer import choose_outer_policy
-from tilework.ops.gemm.plan import product_launches
+from tilework.ops.gemm.plan import extended, product_launches
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
 from tilework.ops.sorting.defaults import choose_sorting_policy
@@ -70,12 +71,14 @@ def backward_launches(problem: BackwardProblem, policy: BackwardPolicy, gpu: Gpu
             yield from product_launches(each, _tiles(each, tile_m, gpu, any_a=True), gpu)
 
     def dgrad(stage: products.Stage, product: Product, tiles: GemmPolicy) -> Iterator[Launch]:
+        product = extended(product, tiles)
         yield from thin(*product.earlier)
         if stage.projection.weight.is_quantized and product.k:
             yield from frozen_launches(product, stage.projection, layout.ends, tiles, gpu)
         else:
             yield from product_launches(product, tiles, gpu)
 
+    yield from converting_launches(problem.experts, problem.x.dtype)
     yield from counting_launches(sort, policy.sorting, gpu)
     yield from placing_launches(sort, policy.sorting, gpu, layout, write_with_ends)
     dots = _dots(problem, policy.down_dgrad)

@@ -7,6 +7,7 @@ import torch
 
 from tilework.moe.backward.kernel import Sink, through_activation
 from tilework.moe.backward.problem import BackwardProblem
+from tilework.moe.factors import converted
 from tilework.moe.products import times_constant
 from tilework.moe.weights import Projection
 from tilework.ops.gemm.outer import is_transposed, outer_product
@@ -29,7 +30,8 @@ class Stage:
     @property
     def projection(self) -> Projection:
         projection: Projection = getattr(self.problem.experts, self.name)
-        return projection
+        lora = projection.lora and converted(projection.lora, self.problem.x.dtype)
+        return projection._replace(lora=lora)
 
     def dgrad(self, out: Buffer, update: Buffer) -> Product:
         """An adapter's share goes through `update`, and joins the sums as a bias does."""

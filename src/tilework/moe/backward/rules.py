@@ -80,8 +80,7 @@ def expert_gradients(
         down = down._replace(bias=down.bias.to(x.dtype))
     if down.lora is not None and down.smooth is not None:
         # Its a takes smoothed activations, and this pass has only the original ones.
-        a = (down.lora.a * down.smooth.unsqueeze(-2)).to(x.dtype)
-        down = down._replace(lora=down.lora._replace(a=a))
+        down = down._replace(lora=down.lora._replace(a=down.lora.a * down.smooth.unsqueeze(-2)))
     if any(name.endswith("_bias") for name in names):
         shares = F.pad(weights.to(x.dtype)[..., None], (0, 1), value=1.0).contiguous()
     experts = experts._replace(down=down)

@@ -63,7 +63,7 @@ def _dgrad(projection: Projection, expert: int, upstream: torch.Tensor) -> torch
     else:
         sums = multiply(upstream, projection.weight.codes[expert]).float()
     if lora := projection.lora:
-        sums += multiply(_to_rank(upstream, lora.b[expert], lora.scale), lora.a[expert])
+        sums += multiply(_to_rank(upstream, lora.b[expert], lora.scale), lora.a[expert].to(upstream.dtype))
     return sums
 
 
@@ -89,4 +89,4 @@ def _wgrads(
 
 
 def _to_rank(rows: torch.Tensor, factor: torch.Tensor, scale: float) -> torch.Tensor:
-    return (multiply(rows, factor).float() * scale).to(rows.dtype)
+    return (multiply(rows, factor.to(rows.dtype).contiguous()).float() * scale).to(rows.dtype)

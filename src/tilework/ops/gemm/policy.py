@@ -32,6 +32,9 @@ class Backend(Protocol):
     def quantizes(self, product: Product, policy: "GemmPolicy", work: Quantization) -> bool:
         """Whether its epilogue can do `work`, which quantises the product's result."""
 
+    def extends(self, product: Product, policy: "GemmPolicy", more: Product) -> bool:
+        """Whether it can take `more` as the product's `extension`."""
+
     def choose(self, product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> "GemmPolicy | None":
         """Pick a pipeline and tiles, given the `settled` fields. None defers to the next back end."""
 

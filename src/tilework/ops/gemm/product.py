@@ -88,7 +88,8 @@ class Product:
     decode: Decoding | None = None  # from b's codes to a's dtype
     quantization: Quantization | None = None  # the launch that quantises a before this product
     widened: torch.dtype | None = None  # what a's codes become again, to meet a decoded b
-    earlier: tuple["Product", ...] = ()  # those that make one of its biases, for the planner to launch first
+    earlier: tuple["Product", ...] = ()  # for the planner to launch first. The last makes the last bias
+    extension: "Product | None" = None  # one of the same shape, whose K follows this one's in the same sums
     quantized_out: Quantization | None = None  # the next product's, if this one's epilogue does it
 
     def times(self, weight: Packed, smooth: Buffer | None = None) -> "Product":

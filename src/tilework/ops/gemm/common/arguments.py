@@ -58,6 +58,7 @@ class Factors(NamedTuple):
     widened: tl.constexpr = None  # as in Product
     ragged_block: tl.constexpr = 0  # the K of a block of scales, if that is not a whole number of steps
     capability: tl.constexpr = 0  # as in Gpu
+    extra_steps: tl.constexpr = 0  # of `Product.extension`
 
 
 class Extent(NamedTuple):

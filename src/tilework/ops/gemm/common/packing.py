@@ -67,6 +67,7 @@ def _factors(product: Product, policy: GemmPolicy, gpu: Gpu) -> Factors:
         widened=product.widened and getattr(tl, dtype_name(product.widened)),
         ragged_block=ragged_block,
         capability=gpu.capability,
+        extra_steps=ceil_div(product.extension.k, policy.tile_k) if product.extension else 0,
     )
 
 

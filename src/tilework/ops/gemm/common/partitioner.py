@@ -42,6 +42,8 @@ def find_tile(
     else:
         steps = tl.cdiv(factors.depth, factors.ragged_block) * tl.cdiv(factors.ragged_block, tiling.depth)
     first_step, end_step = 0, steps
+    if factors.extra_steps > 0:
+        end_step += factors.extra_steps
     if extent.has_ranges:
         first, end = range_of(extent.ranges, group)
         end_step = tl.cdiv(end - first, tiling.depth)

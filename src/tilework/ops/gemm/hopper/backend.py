@@ -66,6 +66,16 @@ def quantizes(product: Product, policy: GemmPolicy, work: Quantization) -> bool:
     return product.columns % 128 == 0 and policy.tile_n >= 128 * product.parts
 
 
+def extends(product: Product, policy: GemmPolicy, more: Product) -> bool:
+    """Its steps use the same stages, so its factors must lie as the product's do."""
+    views = tensor_maps.a_in_memory_order(more), tensor_maps.b_in_memory_order(more)
+    lies_alike = is_column_major(more.b) == is_column_major(product.b) and not is_column_major(
+        product.a.buffer
+    )
+    is_plain = policy.pipeline == "hopper" and more.dtype == product.dtype and not product.scales
+    return is_plain and lies_alike and all(map(is_mappable, views))
+
+
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     a, b = product.a.buffer, product.b
     if not gpu.is_hopper:
@@ -145,6 +155,8 @@ def _wins(product: Product, gpu: Gpu) -> bool:
         return False
     if product.ranges:  # an adapter's or a bias's gradient would fill little of a tile
         return min(product.rows_in_a, product.columns) >= 128
+    if product.earlier:  # it can take an adapter as a step of K
+        return True
     if not product.grouped or product.dtype.itemsize == 1 or not tensor_maps.tma_can_load_b(product):
         return True
     # In 16 bits, plain Triton is as good where a long K hides the epilogue, and where groups just overflow a

@@ -32,6 +32,8 @@ def hopper_kernel(
     fusion: Fusion,
     a_map: tl.tensor_descriptor,
     b_map: tl.tensor_descriptor,
+    extra_a_map: tl.tensor_descriptor,
+    extra_b_map: tl.tensor_descriptor,
     out_map: tl.tensor_descriptor,
     tiling: Tiling,
     staging: Staging,
@@ -46,7 +48,21 @@ def hopper_kernel(
             [
                 (_consume, (ring, row_tiles, factors, extent, fusion, out_map, tiling, staging, STORE, 0)),
                 (_consume, (ring, row_tiles, factors, extent, fusion, out_map, tiling, staging, STORE, 1)),
-                (_produce, (ring, row_tiles, factors, extent, a_map, b_map, tiling, staging)),
+                (
+                    _produce,
+                    (
+                        ring,
+                        row_tiles,
+                        factors,
+                        extent,
+                        a_map,
+                        b_map,
+                        extra_a_map,
+                        extra_b_map,
+                        tiling,
+                        staging,
+                    ),
+                ),
             ],
             [GROUP_WARPS, staging.producer_warps],
             [staging.consumer_registers, staging.producer_registers],
@@ -61,6 +77,8 @@ def _produce(
     extent: Extent,
     a_map: tl.tensor_descriptor,
     b_map: tl.tensor_descriptor,
+    extra_a_map: tl.tensor_descriptor,
+    extra_b_map: tl.tensor_descriptor,
     tiling: Tiling,
     staging: Staging,
 ) -> None:
@@ -75,6 +93,9 @@ def _produce(
         else:
             outer.load_tile(ring, taken, factors, extent, tile, a_map, b_map, tiling, staging)
         taken += steps_of(tile)
+        for step in gl.static_range(factors.extra_steps):
+            place, k = taken - factors.extra_steps + step, step * tiling.depth
+            pipeline.load_extra(ring, place, extent, tile, k, extra_a_map, extra_b_map, tiling, staging)
 
 
 @gluon.jit

@@ -25,7 +25,7 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
     work = product.quantized_out
     out_view = tensor_maps.mappable_out(product) if policy.epilogue == "cshuffle" and not work else None
     dtype, out = product.dtype, product.out.buffer
-    ranges = product.ranges
+    ranges, more = product.ranges, product.extension
     a_gather, b_gather = (ranges.a_gather, ranges.b_gather) if ranges else (product.a.gather, None)
     gathers = a_gather is not None or ranges is not None
     a = _box(_ROWS, tiling.depth, dtype, is_column_major(product.a.buffer))
@@ -47,6 +47,9 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
     return {
         "a_map": None if a_gather else TensorMap(a_view, (a.rows, a.columns), a.layout),
         "b_map": None if b_gather else TensorMap(b_view, half_b, _swizzled(dtype, rank=3)),
+        "extra_a_map": more and TensorMap(tensor_maps.a_in_memory_order(more), (a.rows, a.columns), a.layout),
+        "extra_b_map": more
+        and TensorMap(tensor_maps.b_in_memory_order(more), half_b, _swizzled(dtype, rank=3)),
         "out_map": out_view and TensorMap(out_view, (staged.rows, staged.columns), staged.layout),
         "staging": Staging(
             a=a,

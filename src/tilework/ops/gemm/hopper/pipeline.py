@@ -64,7 +64,7 @@ def load_tile(
         sources = scales.locate_for_producer(factors, extent, tile, tiling)
     copied: gl.constexpr = (tiling.columns + (tiling.rows if factors.a.gather is None else 0)) * tiling.depth
 
-    for step in range(steps_of(tile)):
+    for step in range(steps_of(tile) - factors.extra_steps):
         stage = (taken + step) % staging.stages
         ready = ring.ready.index(stage)
         mbarrier.wait(ring.free.index(stage), (taken + step) // staging.stages & 1 ^ 1)
@@ -84,6 +84,33 @@ def load_tile(
             scales.copy(ring, stage, factors, sources, k)
         if staging.gathers or staging.copies_scales:
             async_copy.mbarrier_arrive(ready, increment_count=False)
+
+
+@gluon.jit
+def load_extra(
+    ring: Ring,
+    step: tl.tensor,
+    extent: Extent,
+    tile: Tile,
+    k: tl.tensor,
+    a_map: tl.tensor_descriptor,
+    b_map: tl.tensor_descriptor,
+    tiling: Tiling,
+    staging: Staging,
+) -> None:
+    """A step of the product's extension. TMA fills it up with zeros."""
+    stage = step % staging.stages
+    ready = ring.ready.index(stage)
+    mbarrier.wait(ring.free.index(stage), step // staging.stages & 1 ^ 1)
+    mbarrier.expect(
+        ready, (tiling.rows + tiling.columns) * tiling.depth * (b_map.dtype.primitive_bitwidth // 8)
+    )
+    load_b(ring, stage, extent, tile, k, b_map, tiling, staging)
+    for half in gl.static_range(2):
+        corner = tile.first_row + half * CONSUMER_ROWS, k
+        releases.tma_load(a_map, corner, ready, ring.a.index(2 * stage + half))
+    if staging.gathers:
+        async_copy.mbarrier_arrive(ready, increment_count=False)
 
 
 @gluon.jit

@@ -59,6 +59,10 @@ def quantizes(product: Product, policy: GemmPolicy, work: Quantization) -> bool:
     return False
 
 
+def extends(product: Product, policy: GemmPolicy, more: Product) -> bool:
+    return False
+
+
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     if product.ranges and pipeline != "pointer":
         return "it does not compute a weight's gradient"
