@@ -20,6 +20,7 @@ from hf import layouts
 from hf.families import CLASSES, EXPERTS, HIDDEN, tiny_experts
 from hf.layouts.families import granite_one_by_one
 from hf.models import VOCABULARY, tiny_model
+from moe.test_parallel import torchrun
 from tilework.hf._experts import ModelExperts, experts_names
 from tilework.hf._hook import read_experts
 from tilework.moe.quantize import quantized
@@ -407,6 +408,14 @@ def test_compiling_needs_no_graph_break(pair):
         for each in (torch.compile(experts, fullgraph=True, backend="aot_eager"), experts)
     )
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("processes", "backend"), [(2, "gloo"), pytest.param(1, "nccl", marks=pytest.mark.gpu)]
+)
+def test_fsdp2(processes, backend, tmp_path):
+    folders = tmp_path, layouts.write(tmp_path, CASES["act-order"])
+    assert torchrun(processes, "-m", "hf.sharded", backend, *folders).count("passed") == processes
 
 
 def test_trainer_matches_stock_and_resumes(pair, tmp_path):

@@ -22,7 +22,9 @@ def torchrun(processes, *arguments):
         "--standalone",
         "--local-addr=127.0.0.1",
     ]
-    paths = os.pathsep.join(str(ROOT / name) for name in ("src", "tests"))
+    paths = os.pathsep.join(
+        [str(ROOT / "src"), str(ROOT / "tests"), *filter(None, [os.getenv("PYTHONPATH")])]
+    )
     result = subprocess.run(
         [sys.executable, "-m", *map(str, [*command, *arguments])],
         env={**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
