@@ -116,6 +116,7 @@ def test_nothing_to_sum(device, tokens, k, intermediate):
     [
         (3000, 2048, 768, torch.bfloat16, {}),
         (700, 1000, 1096, torch.bfloat16, {}),
+        (3000, 1004, 1024, torch.bfloat16, {}),
         (3000, 1024, 840, torch.float16, {"interleaved": True, "layout": LAYOUTS["transposed"]}),
     ],
 )
@@ -205,6 +206,15 @@ def test_compiles_and_copies_no_rows(gpu, interleaved):
     plan = backward_plan(layer_of(experts, 8)(*tensors), torch.empty_like(tensors[0]), gpu)
     assert all(kernel.metadata.shared <= plan.gpu.shared_bytes for kernel in plan.compile())
     assert plan.workspace_bytes < 1.1 * 8192 * 8 * 768 * 2  # the activations
+
+
+@pytest.mark.skipif(INTERPRETED, reason="compiles")
+def test_compiles_with_rows_that_cp_async_cannot_gather():
+    experts = random_experts(16, 1004, 1024, torch.bfloat16, "meta")
+    x, logits = random_tokens(3000, experts)
+    experts.down.requires_grad_()
+    plan = backward_plan(tw.moe_layer(x, logits, experts, 4), x)
+    assert all(kernel.metadata.shared <= plan.gpu.shared_bytes for kernel in plan.compile())
 
 
 def test_token_counts_share_a_plan(device, monkeypatch):

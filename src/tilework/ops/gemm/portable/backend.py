@@ -101,13 +101,20 @@ def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]
         "PIPELINE": pipeline.outer_pipeline if product.ranges else FUNCTIONS[policy.pipeline],
         "EPILOGUE": epilogue.sink_epilogue if product.sink else _EPILOGUES[policy.epilogue],
     }
-    # On NVIDIA, Triton divides the stages between a step's routes and the rows that they lead to.
-    is_indirect = gpu.capability and product.ranges and product.ranges.routes
-    block = policy.warps, 2 * policy.stages - 1 if is_indirect else policy.stages, policy.overlap
+    block = policy.warps, _stages(product, policy, gpu), policy.overlap
     whole = Launch(product.name, gemm_kernel, tiles * policy.split_k, arguments, *block, notes)
     if policy.adds_atomically and not product.accumulate:
         yield from clearing_launches(product, gpu)
     yield from [whole] if policy.split_k == 1 or policy.atomic else _split_and_merge(whole, product)
+
+
+def _stages(product: Product, policy: GemmPolicy, gpu: Gpu) -> int:
+    """Where cp.async gathers along K, Triton divides the stages between the routes and their rows."""
+    if not (gpu.capability and product.ranges and product.ranges.routes):
+        return policy.stages
+    factors = product.a.buffer.mT, product.b
+    are_vectors = all(each.has_aligned_rows() and each.shape[2] % 8 == 0 for each in factors)
+    return 2 * policy.stages - 1 if are_vectors else policy.stages
 
 
 def _fetches_first(fusion: Fusion, policy: GemmPolicy) -> bool:
