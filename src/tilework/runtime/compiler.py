@@ -29,11 +29,7 @@ def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None)
     key = (*kernel_key(launch, gpu), device)
     if (kernel := _KERNELS.get(key)) is None:
         signature = _Signature(launch)
-        options = {
-            "num_warps": launch.warps,
-            "num_stages": launch.stages,
-            "enable_fp_fusion": launch.contracts,
-        }
+        options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
         if launch.overlap:
             options["launch_pdl"] = True
         if launch.registers:
@@ -53,7 +49,7 @@ def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None)
 
 def kernel_key(launch: Launch, gpu: Gpu) -> tuple[Any, ...]:
     """Launches with equal keys run the same compiled kernel."""
-    block = launch.warps, launch.stages, launch.registers, launch.contracts
+    block = launch.warps, launch.stages, launch.registers
     return launch.kernel, _Signature(launch).key(), *block, launch.overlap, gpu.arch
 
 
