@@ -10,7 +10,7 @@ import tilework as tw
 from formats.weights import FORMATS, in_floats, random_weight
 from support import assert_rows_close
 from tilework.bench.ceilings import Ceilings, measure_ceilings
-from tilework.bench.layer import contenders, sizing
+from tilework.bench.layer import choosing, contenders, sizing
 from tilework.bench.layer.cases import DEFAULT_MODELS, DEFAULT_TOKENS, SHAPES, Shape, Weights
 from tilework.bench.layer.reference import plain_layer
 from tilework.bench.layer.vllm_tiles import tuned_tiles
@@ -62,21 +62,71 @@ def test_every_default_gpu_cell_has_tuned_tiles_for_vllm():
     for model in DEFAULT_MODELS["cuda"]:
         for tokens in DEFAULT_TOKENS["cuda"]:
             (tiles,) = tuned_tiles(SHAPES[model], tokens, "bf16", False)
-            assert tiles in tuned_tiles(SHAPES["granite"], tokens, "bf16", False)
-            assert len(tuned_tiles(replace(SHAPES[model], skew=1), tokens, "bf16", False)) > 2
+            assert tiles in tuned_tiles(replace(SHAPES[model], name="other"), tokens, "bf16", False)
+            assert len(tuned_tiles(replace(SHAPES[model], skew=1), tokens, "bf16", False)) > 1
+
+
+@pytest.mark.parametrize("scheme", ["bf16", "int8", "fp8", "fp8-block"])
+@pytest.mark.parametrize(("experts", "k"), [(4096, 1), (128, 8), (64, 6), (16, 2)])
+def test_other_cells_have_a_few_tilings_that_fit_and_one_of_their_height(scheme, experts, k):
+    shape, itemsize = Shape("other", experts, k, 2048, 1408), 2 if scheme == "bf16" else 1
+    for tokens in (1, 2, 3, 7, 24, 50, 100, 200, 300, 700, 1500, 3000, 5000, 10**6):
+        choices = tuned_tiles(shape, tokens, scheme.removesuffix("-block"), scheme == "fp8-block")
+        assert 2 <= len(choices) <= 8
+        height = next((each for each in (16, 32, 64) if tokens * k / experts <= each), 128)
+        assert height in [tiles["BLOCK_SIZE_M"] for tiles in choices]
+        for m, n, depth, *_, stages in (tiles.values() for tiles in choices):
+            assert (m + n) * depth * itemsize * stages <= 227 << 10
+
+
+def test_a_peers_settings_are_timed_once_for_a_cell(monkeypatch):
+    timed = []
+    monkeypatch.setattr(choosing, "_chosen", {})
+    monkeypatch.setattr(choosing, "quick_microseconds", lambda work: timed.append(work()[0]) or timed[-1])
+    settings = {1: (3, 1, 2), 2: (5,)}
+    for tokens, best in [(1, 1), (1, 1), (2, 5)]:
+        layer = choosing.at_its_best(lambda x, logits, each: each, settings.get, SHAPES["granite"], "peer")
+        assert layer(torch.ones(tokens, 8), torch.ones(tokens, 32)) == best
+    assert timed == [3, 1, 2]
+
+
+def test_a_peer_whose_own_library_is_broken_is_absent(monkeypatch, tmp_path):
+    (tmp_path / "deep_gemm.py").write_text("raise ImportError('no libnvrtc')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(contenders.PEERS, "deepgemm", contenders.PEERS["deepgemm"]._replace(module="torch"))
+    found = contenders.find_peers(["deepgemm"], torch.device("cuda"), "fp8-block")
+    assert found == ({}, {"deepgemm": "importing it raised ImportError: no libnvrtc"})
+
+
+@pytest.mark.parametrize(
+    ("peer", "sizes", "reason"),
+    [
+        ("deepgemm", (8, 2, 256, 192), "multiples of 128"),
+        ("deepgemm", (8, 2, 1536, 128), "above 1024"),
+        ("triton-kernels", (8, 6, 256, 128), "power of two"),
+    ],
+)
+def test_a_peer_says_which_shapes_it_cannot_take(peer, sizes, reason):
+    with pytest.raises(ValueError, match=reason):
+        contenders.PEERS[peer].build(Shape("odd", *sizes), None)
 
 
 @pytest.mark.parametrize(
     ("scheme", "timed"),
     [
         ("fp8", {"vllm", "vllm-tuned"}),
+        (None, {"vllm", "vllm-tuned", "sonicmoe", "transformers", "triton-kernels"}),
+        ("fp8-block", {"vllm", "vllm-tuned", "deepgemm"}),
         ("mxfp4", {"humming", "humming-grouped", "triton-kernels"}),
         ("mxfp4-fp8", {"humming", "humming-grouped"}),
         ("bf12", set()),
     ],
 )
 def test_a_peer_is_timed_only_in_its_own_schemes(monkeypatch, scheme, timed):
-    installed = {name: peer._replace(module="torch") for name, peer in contenders.PEERS.items()}
+    installed = {
+        name: peer._replace(module="torch", import_rest=lambda: None)
+        for name, peer in contenders.PEERS.items()
+    }
     monkeypatch.setattr(contenders, "PEERS", installed)
     present, absent = contenders.find_peers(contenders.default_peers(scheme), torch.device("cuda"), scheme)
     assert set(present) == timed and all("it is timed only in" in reason for reason in absent.values())

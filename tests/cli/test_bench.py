@@ -56,6 +56,7 @@ def test_absent_peers_are_named(tilework, monkeypatch, tmp_path, path):
         "vllm": "it needs a GPU",
         "vllm-tuned": "it needs a GPU",
         "sonicmoe": "it needs a GPU",
+        "triton-kernels": "it needs a GPU",
         "missing": "missing_peer is not installed",
         "broken": "importing broken_peer raised OSError: undefined symbol",
     }

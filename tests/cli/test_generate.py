@@ -59,7 +59,17 @@ def test_the_answer_is_stocks_and_its_markup_stays_text(tilework, folder, device
     assert result.exit_code == 0
     assert "[/w" in expected and result.stdout == f"{expected}\n"
     assert re.search(rf"Experts: tilework, on {device}.* then 5 more at [\d.]+ tokens/s\.", result.stderr)
-    assert dtypes_run == [torch.float32] * 2 * 6
+    if device.type == "cuda":  # two steps warm up, one is captured, and the rest run no Python
+        assert result.stderr.endswith("Decoded from a CUDA graph.\n")
+    else:
+        assert result.stderr.endswith("No CUDA graph, because the model is not on a GPU.\n")
+    assert dtypes_run == [torch.float32] * 2 * (4 if device.type == "cuda" else 6)
+
+
+def test_compile_is_harmless_without_a_graph(tilework, folder):
+    expected = stock_answer(save(folder), PROMPT, 4)
+    result = tilework("generate", folder, PROMPT, "--max-tokens", 4, "--device", "cpu", "--compile")
+    assert result.stdout == f"{expected}\n"
 
 
 def test_the_chat_template_is_applied(tilework, folder):

@@ -10,7 +10,7 @@ import oracles
 from moe.layers import random_experts, random_tokens
 from support import assert_rows_close
 from tilework.bench.layer.cases import SHAPES, rounded
-from tilework.bench.layer.vllm import _quant_config
+from tilework.bench.layer.vllm import quant_config
 from tilework.compat import vllm as ours
 
 pytestmark = pytest.mark.gpu
@@ -65,7 +65,7 @@ def test_its_quant_config_gives_the_same_layer(theirs, scheme):
     x = torch.randn(50, 1024, dtype=torch.bfloat16, device="cuda")
     routes = ours.fused_topk(x, torch.randn(50, 32, device="cuda"), 4, True)[:2]
     stock, output = (
-        each.fused_experts(x.clone(), *weights[:2], *routes, quant_config=_quant_config(weights)).double()
+        each.fused_experts(x.clone(), *weights[:2], *routes, quant_config=quant_config(weights)).double()
         for each in (theirs, ours)
     )
     # vLLM rounds to bf16 once more before it quantises the activations, so some codes differ.

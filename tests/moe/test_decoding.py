@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import oracles
 import tilework as tw
 from moe.layers import assert_close_in_eight_bits, eight_bit, random_experts, random_tokens
-from support import assert_rows_close, dirty_memory
+from support import INTERPRETED, assert_rows_close, dirty_memory
 from tilework.moe import one_token
 
 
@@ -66,12 +67,44 @@ def test_a_cpu_with_only_avx2_decodes_int8_through_bf16_sums(monkeypatch, smooth
     assert torch.equal(decode(True, x.float())[2:], decode(False, x.float())[2:])
 
 
-def test_one_token_takes_three_launches_and_more_must_be_sorted():
+@pytest.mark.no_twin
+@pytest.mark.parametrize("scheme", [None, "int8", "int8-weights", "fp8", "fp8-block"])
+@pytest.mark.parametrize("k", [1, 6, 16])
+def test_the_second_product_sums_the_routes_as_a_launch_of_its_own_does(device, scheme, k):
+    if INTERPRETED and "fp8" in str(scheme):
+        pytest.skip("Triton's interpreter rounds to fp8 wrongly")
+    experts, shared = (random_experts(count, 44, 400, torch.float16, device, biases=True) for count in (5, 2))
+    experts = experts.quantize(scheme) if scheme else experts
+    ids = torch.tensor([[3, -1, 0, 5, 3, 1, *[2, 4] * 5][:k]], device=device)
+    arguments = random_tokens(1, shared)[0], experts, torch.rand(1, k, device=device), ids
+    plan = tw.explain(tw.fused_moe, *arguments, shared=shared)
+    assert plan.launches[-1].name == "down and sum"
+    with dirty_memory():
+        out = tw.fused_moe(*arguments, shared=shared)
+    apart = tw.fused_moe(*arguments, shared=shared, policy=replace(plan.policy, sums_in_down=False))
+    assert_rows_close(out, apart.double())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [1, 6])
+def test_prefetching_changes_no_bit(hopper, k):
+    """Experts so small that a prefetch of the usual length would run past the last."""
+    experts = random_experts(8, 256, 128, torch.bfloat16, "cuda")
+    x, logits = random_tokens(1, experts)
+    logits[0, -1] = 9
+    plan = tw.explain(tw.moe_layer, x, logits, experts, k)
+    assert plan.launches[0].blocks == plan.gpu.processors
+    plain = replace(plan.policy, read_first=0, read_ahead=0)
+    with dirty_memory():
+        assert torch.equal(*(tw.moe_layer(x, logits, experts, k, policy=each) for each in (None, plain)))
+
+
+def test_one_token_takes_two_launches_and_more_must_be_sorted():
     experts = random_experts(8, 256, 128, torch.bfloat16, "meta")
     x, logits = random_tokens(2, experts)
     weights, ids = tw.topk_softmax(logits, 2)
     plan = tw.explain(tw.fused_moe, x[:1], experts, weights[:1], ids[:1], gpu="h100")
-    assert [launch.name for launch in plan.launches] == ["gate and up", "down", "sum of routes"]
+    assert [launch.name for launch in plan.launches] == ["gate and up", "down and sum"]
     with pytest.raises(ValueError, match="needs its routes sorted"):
         tw.explain(tw.fused_moe, x, experts, weights, ids, policy=plan.policy, gpu="h100")
     ahead = replace(plan.policy, read_ahead=2**20)
@@ -126,12 +159,35 @@ def test_batch_invariance(device, scheme):
     assert torch.equal(given[0], given[1]) and torch.equal(given[0], given[2])
 
 
-def test_batch_invariance_keeps_one_set_of_tiles():
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [None, "int8", "fp8", "fp8-block"])
+@pytest.mark.parametrize("sizes", [(16, 2048, 768), (8, 208, 48)], ids=str)
+def test_on_hopper_every_pipeline_gives_a_token_the_same_bits(hopper, scheme, sizes):
+    def activation(gate, up):  # with products that a compiler could contract either way
+        return gate * up + F.silu(gate) * (up + 1)
+
+    experts = random_experts(*sizes, torch.float16, "cuda", biases=True, activation=activation)
+    experts = experts.quantize(scheme) if scheme else experts
+    x, logits = random_tokens(4200, experts, torch.float16)
+    whole, pipelines, differing = tw.moe_layer(x, logits, experts, 4, batch_invariant=True), set(), {}
+    unaligned = F.pad(x, (1, 0))[:, 1:]  # which the Hopper pipeline cannot take
+    for rows in (*(x[-count:] for count in (1, 16, 64, 160, 528)), unaligned):
+        arguments = rows, logits[-len(rows) :], experts, 4
+        out = tw.moe_layer(*arguments, batch_invariant=True)
+        differing[len(rows)] = (out != whole[-len(rows) :]).any(1).sum().item()
+        pipelines.add(tw.explain(tw.moe_layer, *arguments, batch_invariant=True).policy.down.pipeline)
+    assert not any(differing.values()), differing
+    assert {"swapped", "tma"} <= pipelines and ("hopper" in pipelines or sizes[1] < 2048)
+
+
+@pytest.mark.parametrize(("gpu", "scheme"), [("a100", None), ("h100", "int4")])
+def test_elsewhere_batch_invariance_keeps_one_set_of_tiles(gpu, scheme):
     experts, shared = (random_experts(count, 4096, 512, torch.bfloat16, "meta") for count in (64, 1))
+    experts = experts.quantize(scheme) if scheme else experts
     chosen = set()
     for tokens in (1, 16, 700, 50000):
-        arguments = (*random_tokens(tokens, experts), experts, 8)
-        policy = tw.explain(tw.moe_layer, *arguments, shared=shared, batch_invariant=True, gpu="h100").policy
+        arguments = (*random_tokens(tokens, experts, torch.bfloat16), experts, 8)
+        policy = tw.explain(tw.moe_layer, *arguments, shared=shared, batch_invariant=True, gpu=gpu).policy
         chosen.add((policy.routing, policy.gate_up, policy.down, policy.shared_gate_up, policy.shared_down))
     assert len(chosen) == 1
 

@@ -26,6 +26,8 @@ EARLY = {
         "codes for gate and up",
         "scales for gate and up",
     },
+    # It starts once the first product has passed its wait, so the routing is done.
+    "down and sum": {"ids", "weights", "experts.down_scale"},
 }
 
 _GLOBAL_ACCESS = re.compile(r"(ld|ldu|st|atom|red|cp|prefetch|tensormap)\b(?!\.(param|shared|local|const))")
@@ -99,6 +101,7 @@ def calls():
         random_experts(16, 4096, 256, torch.bfloat16, "meta").quantize("mxfp4"),
         4,
     )
+    yield tw.topk_softmax, logits, 4
     yield vllm.moe_align_block_size, logits.int(), 64, 16
     yield tw.multi_reduce, x, ["sum"], 0
     yield tw.gemm, *factors(16, 256, 8192, device="meta")

@@ -42,8 +42,8 @@ def layer(
     peers: Annotated[
         str | None,
         typer.Option(
-            help="Any of vllm,vllm-tuned,sonicmoe,transformers,humming,triton-kernels (the default), "
-            "batch-invariant, fast-sums or none."
+            help="Any of vllm,vllm-tuned,sonicmoe,transformers,humming,humming-grouped,triton-kernels,"
+            "deepgemm (the default), batch-invariant, fast-sums or none."
         ),
     ] = None,
     dtype: DtypeOption = None,

@@ -33,10 +33,14 @@ def generate(
     scheme: Annotated[
         str | None, typer.Option(help=f"Convert float experts as they load: {SCHEME_NAMES}.")
     ] = None,
+    compile: Annotated[
+        bool, typer.Option("--compile", help="Fuse the CUDA graph's small kernels with torch.compile first.")
+    ] = False,
 ) -> None:
     """Stream an MoE model's answer, then its speed.
 
-    Decoding is greedy. The answer goes to standard output, and everything else to standard error.
+    Decoding is greedy, and from a CUDA graph where the model allows. The answer goes to standard output, and
+    everything else to standard error.
     """
     target = resolve_device(device)
     with needing_transformers():
@@ -49,7 +53,9 @@ def generate(
         with as_one_sentence("Cannot encode the prompt"):
             inputs = _encode(tokenizer, prompt, network.get_input_embeddings().num_embeddings)
         with as_one_sentence(f"Cannot generate with {experts} experts"):
-            first, *later = _stream_answer(network, tokenizer, inputs.to(target), max_tokens)
+            (first, *later), why_not = _stream_answer(
+                network, tokenizer, inputs.to(target), max_tokens, compile
+            )
     except ValueError as error:
         fail(in_flags(error, dtype="--dtype", scheme="--scheme"))
 
@@ -57,7 +63,8 @@ def generate(
     if later:
         # The median, because the first steps on a GPU may compile kernels.
         summary += f", then {len(later)} more at {1 / statistics.median(later):.1f} tokens/s"
-    typer.echo(f"\n{summary}.", err=True)
+    graph = f"No CUDA graph, because {why_not}" if why_not else "Decoded from a CUDA graph"
+    typer.echo(f"\n{summary}. {graph}.", err=True)
 
 
 def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str, vocabulary: int) -> "BatchEncoding":
@@ -75,10 +82,16 @@ def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str, vocabulary: int) 
 
 
 def _stream_answer(
-    model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", inputs: "BatchEncoding", max_tokens: int
-) -> list[float]:
-    """Print the answer as it comes, and return the seconds that each token took."""
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    inputs: "BatchEncoding",
+    max_tokens: int,
+    compile: bool,
+) -> tuple[list[float], str | None]:
+    """Print the answer as it comes. Return the seconds that each token took, and why no graph was used."""
     from transformers import TextStreamer
+
+    from tilework.hf._generating import generate_and_explain
 
     arrivals: list[float] = []  # the prompt's, then each new token's
 
@@ -91,7 +104,9 @@ def _stream_answer(
     streamer = TimedStreamer(
         tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
-    model.generate(
+    _, why_not = generate_and_explain(
+        model,
+        compile=compile,
         input_ids=inputs["input_ids"],
         attention_mask=inputs.get("attention_mask"),
         max_new_tokens=max_tokens,
@@ -99,4 +114,4 @@ def _stream_answer(
         num_beams=1,
         streamer=streamer,
     )
-    return [end - start for start, end in itertools.pairwise(arrivals)]
+    return [end - start for start, end in itertools.pairwise(arrivals)], why_not

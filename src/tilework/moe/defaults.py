@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from tilework.moe import summing
 from tilework.moe.policy import MoePolicy, can_skip_sort
 from tilework.moe.problem import LayerProblem, LogitsProblem
 from tilework.moe.products import down_product, gate_up_product, shared_products
 from tilework.moe.tuning import with_tuning
 from tilework.ops.gemm.defaults import choose_gemm_policy, tile_height
+from tilework.ops.gemm.invariance import fixed_policy, made_invariant, rounds_alike_in_any_tiles
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
 from tilework.ops.quant.defaults import choose_quant_policy
@@ -21,9 +23,8 @@ from tilework.runtime.sizes import clamp, power_of_two
 # Ranking compares all pairs of a chunk's routes, which stays under a microsecond up to here.
 _FUSED_CHUNK = 128
 _MOST_COUNTS_A_ROUTE = 8  # each chunk has a histogram, so short chunks of many experts would waste memory
-# `batch_invariant` tiles every batch as if it were this one, between the best for decoding and for prefill.
-_INVARIANT_HEIGHT, _INVARIANT_ROWS = 64, 1024
 _READ_AHEAD = 3 * 2**20  # bytes that DRAM delivers in the microsecond between two launches
+_READ_FIRST = 4 * 2**20  # and between the routing and the first product's first loads
 
 
 def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
@@ -34,13 +35,10 @@ def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
 
 def adapter_policy(problem: LayerProblem, product: Product, tile_m: int, gpu: Gpu) -> GemmPolicy:
     """A grouped product shares the layer's table of tiles, and so its `tile_m`."""
-    if problem.batch_invariant:
-        return replace(_fixed_policy(product, gpu), tile_m=tile_m)
-    return choose_gemm_policy(product, gpu, tile_m if product.grouped else None, any_a=True)
-
-
-def _fixed_policy(product: Product, gpu: Gpu) -> GemmPolicy:
-    return choose_gemm_policy(replace(product, rows=_INVARIANT_ROWS), gpu, _INVARIANT_HEIGHT, any_a=True)
+    if _has_fixed_tiles(problem, gpu):
+        return replace(fixed_policy(product, gpu), tile_m=tile_m)
+    policy = choose_gemm_policy(product, gpu, tile_m if product.grouped else None, any_a=True)
+    return made_invariant(policy, product) if problem.batch_invariant else policy
 
 
 def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
@@ -54,21 +52,33 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
     tile_m = max(low, min(high, 16))
     if problem.experts.is_adapted:  # an adapter's products run in plain Triton, which takes powers of two
         tile_m = clamp(tile_m, 16, 128)
+    fast_sums = problem.fast_sums and not problem.batch_invariant
 
     def gemm_policy(product: Product, height: int | None) -> GemmPolicy:
-        if problem.batch_invariant:
-            return _fixed_policy(product, gpu)
-        return choose_gemm_policy(product, gpu, height, problem.fast_sums)
+        if _has_fixed_tiles(problem, gpu):
+            return fixed_policy(product, gpu)
+        policy = choose_gemm_policy(product, gpu, height, fast_sums)
+        return made_invariant(policy, product) if problem.batch_invariant else policy
 
     gate_up, down = (gemm_policy(each, tile_m) for each in products)
+    summed = None if is_sorted or problem.batch_invariant else summing.choose(problem, products[1], down, gpu)
+    down = summed or down
     scatter = down.scatters
     shared = [gemm_policy(each, None) for pair in shared_products(problem)[:1] for each in pair]
     shared_gate_up, shared_down = shared or (None, None)
     first, second = (choose_quant_policy(w, gpu) if (w := each.quantization) else None for each in products)
     is_persistent = gate_up.pipeline.startswith("hopper")  # those kernels do not prefetch
     ahead = 0 if sorting or is_persistent else _read_ahead(products[0].tiles(1, gate_up.tile_n), gpu)
-    rest = shared_gate_up, shared_down, first, second
-    return MoePolicy(routing, sorting, gate_up, down, scatter, *rest, read_ahead=ahead)
+    read_first = _READ_FIRST if routing and not sorting and gpu.capability >= 90 else 0
+    rest = shared_gate_up, shared_down, first, second, ahead, bool(summed), read_first
+    return MoePolicy(routing, sorting, gate_up, down, scatter, *rest)
+
+
+def _has_fixed_tiles(problem: LayerProblem, gpu: Gpu) -> bool:
+    if not problem.batch_invariant:
+        return False
+    pairs = [(gate_up_product(problem), down_product(problem)), *shared_products(problem)[:1]]
+    return not all(rounds_alike_in_any_tiles(each, gpu) for pair in pairs for each in pair)
 
 
 def _read_ahead(blocks: int, gpu: Gpu) -> int:
@@ -79,14 +89,14 @@ def _read_ahead(blocks: int, gpu: Gpu) -> int:
 def _choose_routing_and_sorting(
     problem: LayerProblem, gpu: Gpu
 ) -> tuple[RoutingPolicy | None, SortingPolicy | None]:
-    skips = can_skip_sort(problem) and not problem.batch_invariant
+    skips = can_skip_sort(problem) and not _has_fixed_tiles(problem, gpu)
     sorting = None if skips else choose_sorting_policy(problem.sort, gpu)
     if not isinstance(problem, LogitsProblem):
         return None, sorting
-    if skips:
-        return _choose_fused_routing(problem.routing, gpu), None
     if not problem.batch_invariant:
         fused = _choose_fused_routing(problem.routing, gpu)
+        if skips:
+            return fused, None
         chunk = fused.rows * problem.k
         has_small_histograms = problem.sort.bins <= _MOST_COUNTS_A_ROUTE * chunk
         if chunk <= _FUSED_CHUNK and (problem.tokens <= 16 or has_small_histograms):

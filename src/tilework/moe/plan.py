@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilework.moe import products
+from tilework.moe import products, summing
 from tilework.moe.defaults import adapter_policy
 from tilework.moe.kernel import (
     SortedTiles,
     combine_kernel,
     reorder_kernel,
+    route_and_prefetch_kernel,
     route_and_sort_kernel,
     rows_of_tiles,
 )
 from tilework.moe.policy import MoePolicy
 from tilework.moe.problem import LayerProblem, LogitsProblem
 from tilework.ops.gemm.defaults import choose_gemm_policy
+from tilework.ops.gemm.invariance import rounds_alike_in_any_tiles
 from tilework.ops.gemm.plan import product_launches
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
@@ -32,36 +34,47 @@ from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div
 from tilework.tile.window import matrix
 
+_LINE = 128  # bytes
+
 
 def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterator[Launch]:
     policy.check_against(problem, gpu)
     is_sorted = policy.sorting is not None
+    gate_up = products.gate_up_product(problem, is_sorted, policy.read_ahead)
+    down = products.down_product(problem, is_sorted, policy.scatter)
     layout = compact_layout(problem.sort, problem.held, policy.gate_up.tile_m)
     routing = [launch for launch in _route_and_sort(problem, policy, gpu, layout) if launch.blocks > 0]
     yield from routing
+    sums_in_down = policy.sums_in_down and not is_sorted and summing.can_sum(problem, down, policy.down)
     if problem.held:
-        gate_up = products.gate_up_product(problem, is_sorted, policy.read_ahead)
         if problem.experts.gate_up.order is not None:
             yield _reorder(problem, policy, layout)
         elif problem.experts.gate_up.smooths_by_expert:
             yield from _quantize_routes(gate_up, policy.quantize_tokens, gpu, layout, problem.slots)
         else:  # quantising the tokens does not need their routes, so it overlaps the routing
             yield from _quantize(gate_up, policy.quantize_tokens, gpu, beside=bool(routing))
+        work = None if down.earlier else down.quantization  # an adapter reads the floats
+        if work and policy.gate_up.backend.quantizes(gate_up, policy.gate_up, work):
+            gate_up, down = gate_up.quantizing_out(work), replace(down, quantization=None)
         yield from _multiply(problem, gate_up, policy.gate_up, gpu)
-        down = products.down_product(problem, is_sorted, policy.scatter)
-        yield from _quantize(down, policy.quantize_activations, gpu)
-        yield from _multiply(problem, down, policy.down, gpu)
+        if not sums_in_down:
+            yield from _quantize(down, policy.quantize_activations, gpu)
+            yield from _multiply(problem, down, policy.down, gpu)
     for pair in products.shared_products(problem):
         for product, gemm in zip(pair, (policy.shared_gate_up, policy.shared_down), strict=True):
             yield from _quantize(product, None, gpu)
             yield from _multiply(problem, product, gemm or choose_gemm_policy(product, gpu), gpu)
-    yield _combine(problem, policy, gpu, layout)
+    if sums_in_down:
+        yield summing.launch(problem, down, policy.down, gpu)
+    else:
+        yield _combine(problem, policy, gpu, layout)
 
 
 def _multiply(problem: LayerProblem, product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
-    for each in product.earlier:
-        yield from product_launches(each, adapter_policy(problem, each, policy.tile_m, gpu), gpu)
-    yield from product_launches(product, policy, gpu)
+    earlier = [(each, adapter_policy(problem, each, policy.tile_m, gpu)) for each in product.earlier]
+    for each, tiles in (*earlier, (product, policy)):
+        contracts = not (problem.batch_invariant and rounds_alike_in_any_tiles(each, gpu))
+        yield from (replace(launch, contracts=contracts) for launch in product_launches(each, tiles, gpu))
 
 
 def _quantize(
@@ -110,10 +123,31 @@ def _route_and_sort(
             if problem.tokens > routing.rows:
                 yield from placing_launches(sort, sorting, gpu, layout, write_compact)
             return
-        yield from routing_launches(problem.routing, routing, gpu)
+        for launch in routing_launches(problem.routing, routing, gpu):
+            yield launch if sorting else _prefetching(launch, problem, policy.read_first, gpu)
     if sorting is not None:
         yield from counting_launches(sort, sorting, gpu)
         yield from placing_launches(sort, sorting, gpu, layout, write_compact)
+
+
+def _prefetching(top_k: Launch, problem: LogitsProblem, total: int, gpu: Gpu) -> Launch:
+    """One token's routing on every SM, since one SM's prefetches are too slow to keep DRAM busy."""
+    ahead = products.upcoming(problem, problem.experts.gate_up, total)
+    run = ahead.bytes_in_group // gpu.processors // _LINE * _LINE if ahead else 0
+    if not ahead or not run or top_k.warps > 1 or top_k.arguments["tiling"].rows > 1 or problem.k > gpu.lanes:
+        return top_k
+    router, weights, ids, tiling = (top_k.arguments[name] for name in ("router", "weights", "ids", "tiling"))
+    logits, weights, ids = (each._replace(row_stride=0) for each in (router.logits, weights, ids))
+    arguments = {
+        "router": router._replace(logits=logits, tokens=Varying(gpu.processors)),
+        "weights": weights,
+        "ids": ids,
+        "tiling": tiling,
+        "stack": ahead.stack,
+        "expert_bytes": Varying(ahead.stack.strides[0] * ahead.stack.dtype.itemsize),
+        "run": Varying(run),
+    }
+    return replace(top_k, kernel=route_and_prefetch_kernel, blocks=gpu.processors, arguments=arguments)
 
 
 def _fuses(problem: LogitsProblem, routing: RoutingPolicy, sorting: SortingPolicy) -> bool:

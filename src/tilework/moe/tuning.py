@@ -69,7 +69,7 @@ def _name_of(weight: Packed) -> str:
 
 def entry_of(policy: MoePolicy) -> dict[str, Any]:
     products = {name: json.loads(getattr(policy, name).text) for name in ("gate_up", "down")}
-    return products | {"scatter": policy.scatter}
+    return products | {"scatter": policy.scatter, "sums_in_down": policy.sums_in_down}
 
 
 def with_tuning(policy: MoePolicy, problem: LayerProblem, gpu: Gpu) -> MoePolicy:
@@ -78,7 +78,8 @@ def with_tuning(policy: MoePolicy, problem: LayerProblem, gpu: Gpu) -> MoePolicy
         return policy
     fields = _fields(entry)
     gate_up, down = (_with_sums(fields[name], problem.fast_sums) for name in ("gate_up", "down"))
-    tuned = replace(policy, gate_up=gate_up, down=down, scatter=fields["scatter"])
+    sums_in_down = fields.get("sums_in_down", False)
+    tuned = replace(policy, gate_up=gate_up, down=down, scatter=fields["scatter"], sums_in_down=sums_in_down)
     try:
         tuned.gate_up.check_against(gate_up_product(problem), gpu)
         tuned.down.check_against(down_product(problem, scatter=tuned.scatter), gpu)

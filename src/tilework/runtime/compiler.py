@@ -29,7 +29,11 @@ def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None)
     key = (*kernel_key(launch, gpu), device)
     if (kernel := _KERNELS.get(key)) is None:
         signature = _Signature(launch)
-        options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
+        options = {
+            "num_warps": launch.warps,
+            "num_stages": launch.stages,
+            "enable_fp_fusion": launch.contracts,
+        }
         if launch.overlap:
             options["launch_pdl"] = True
         if launch.registers:
@@ -49,7 +53,7 @@ def compile_launch(launch: Launch, gpu: Gpu, device: torch.device | None = None)
 
 def kernel_key(launch: Launch, gpu: Gpu) -> tuple[Any, ...]:
     """Launches with equal keys run the same compiled kernel."""
-    block = launch.warps, launch.stages, launch.registers
+    block = launch.warps, launch.stages, launch.registers, launch.contracts
     return launch.kernel, _Signature(launch).key(), *block, launch.overlap, gpu.arch
 
 

@@ -49,6 +49,7 @@ class Launch:
     # What a printed Plan says of this launch, beyond its sizes.
     notes: Mapping[str, str] = field(default_factory=dict)
     registers: int | None = None  # the most that a thread starts with, so that several blocks fit an SM
+    contracts: bool = True  # the compiler may join a multiply and an add into an FMA, which rounds once
 
     def __post_init__(self) -> None:
         if self.overlap and "OVERLAP" not in self.kernel.arg_names:

@@ -51,14 +51,28 @@ def must_take(pipeline, a, b, gated=False, a_scale=None, b_scale=None, **others)
     if pipeline != "hopper":
         return True
     by_rows, by_columns = _runs_along(a, -1), _runs_along(b, -2)
-    has_blocks = any(
-        torch.is_tensor(scale) and scale.ndim == factor.ndim and scale.shape[axis] > 1
-        for scale, factor, axis in [(a_scale, a, -1), (b_scale, b, -2)]
-    )
-    if a.itemsize != 2 or has_blocks:
-        return a.itemsize == 1 and by_rows and by_columns and not has_blocks
+    if a.itemsize != 2 or _k_block(a_scale, a, -1) or _k_block(b_scale, b, -2):
+        return a.itemsize == 1 and by_rows and by_columns and _has_whole_blocks(a, b, gated, a_scale, b_scale)
     takes_a = by_rows or (_runs_along(a, -2) and b.ndim == 2)
     return takes_a and (by_columns or (_runs_along(b, -1) and not (gated and b.shape[-1] % 16)))
+
+
+def _k_block(scale, factor, axis):
+    """The K that shares a scale, or 0 for all of it."""
+    has_blocks = torch.is_tensor(scale) and scale.ndim == factor.ndim and scale.shape[axis] > 1
+    return _block(scale, factor, axis) if has_blocks else 0
+
+
+def _block(scale, factor, axis):
+    return 1 << (-(-factor.shape[axis] // scale.shape[axis]) - 1).bit_length()
+
+
+def _has_whole_blocks(a, b, gated, a_scale, b_scale):
+    of_a, of_b = _k_block(a_scale, a, -1), _k_block(b_scale, b, -2)
+    columns = (_block(b_scale, b, -1), b.shape[-1] // 2 if gated else 0) if of_b else ()
+    return not (of_a or of_b) or (
+        a.is_floating_point() and not any(each % 128 for each in (of_a, of_b, *columns))
+    )
 
 
 def _runs_along(matrix, axis):

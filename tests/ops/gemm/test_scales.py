@@ -51,6 +51,22 @@ def test_random_tiles(device, code_dtype, seed):
     assert_rows_close(tw.grouped_gemm(a, b, offsets, **keywords), expected, JUDGED_AS[code_dtype])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile_n", [128, 256])
+@pytest.mark.parametrize(
+    ("group", "block"), [(128, (128, 128)), (256, (128, 256)), (None, (256, 128)), (128, None)], ids=str
+)
+def test_blocks_in_the_hopper_pipeline(hopper, tile_n, group, block):
+    """Each block takes several tiles, and the last of each side is partial."""
+    a, b = factors(9000, 648, 592, torch.float8_e4m3fn, "cuda", groups=(3,))
+    a_scale, left = scaled(a, 1, group) if group else (None, a.double())
+    b_scale, right = scaled(b, *block) if block else (None, b.double())
+    policy = tw.GemmPolicy("hopper", "cshuffle", 128, tile_n, 128, 8, 3)
+    keywords = {"a_scale": a_scale, "b_scale": b_scale, "out_dtype": torch.float16, "policy": policy}
+    out = tw.grouped_gemm(a, b, torch.tensor([70, 70, 9000], device="cuda"), **keywords)
+    assert_rows_close(out, torch.cat([left[:70] @ right[0], left[70:] @ right[2]]))
+
+
 def test_blocks_of_a_grouped_product(device):
     a, b = factors(12, 130, 200, torch.int8, device, groups=(3,))
     b_scale, right = scaled(b, 128, 128)

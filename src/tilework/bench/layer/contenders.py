@@ -11,10 +11,11 @@ import torch
 
 import tilework as tw
 from tilework.bench.layer.cases import Layer, Shape, Weights
+from tilework.bench.layer.deepgemm import build_deepgemm, import_deepgemm
 from tilework.bench.layer.humming import build_humming, build_humming_grouped
 from tilework.bench.layer.reference import plain_layer, plain_routing
 from tilework.bench.layer.sonicmoe import build_sonicmoe
-from tilework.bench.layer.triton_kernels import build_triton_kernels
+from tilework.bench.layer.triton_kernels import build_triton_kernels, import_triton_kernels
 from tilework.bench.layer.vllm import build_vllm
 
 Builder = Callable[[Shape, Weights], Layer]
@@ -55,6 +56,7 @@ class Peer(NamedTuple):
     module: str
     needs_gpu: bool
     schemes: tuple[str, ...] = ("bf16",)  # "bf16" stands for any floats
+    import_rest: Callable[[], None] = lambda: None  # what `module` imports only on first use
 
 
 _VLLM_MODULE = "vllm.model_executor.layers.fused_moe"
@@ -67,7 +69,10 @@ PEERS = {
     "transformers": Peer(build_transformers, "transformers.integrations.moe", needs_gpu=False),
     "humming": Peer(build_humming, "humming.layer", True, _HUMMING_SCHEMES),
     "humming-grouped": Peer(build_humming_grouped, "humming.layer", True, _HUMMING_SCHEMES),
-    "triton-kernels": Peer(build_triton_kernels, _VLLM_MODULE, True, ("mxfp4",)),
+    "triton-kernels": Peer(
+        build_triton_kernels, _VLLM_MODULE, True, ("bf16", "mxfp4"), import_triton_kernels
+    ),
+    "deepgemm": Peer(build_deepgemm, _VLLM_MODULE, True, ("fp8-block",), import_deepgemm),
 }
 # Timed only when named: each is the price of an option, not a rival.
 VARIANTS = {
@@ -77,7 +82,7 @@ VARIANTS = {
 
 
 def default_peers(scheme: str | None) -> list[str]:
-    """A peer for 4 bits goes unmentioned in the schemes that it lacks."""
+    """A peer that takes no floats goes unmentioned in the schemes that it lacks."""
     return [name for name, peer in PEERS.items() if {"bf16", scheme} & set(peer.schemes)]
 
 
@@ -105,4 +110,8 @@ def _why_absent(name: str, device: torch.device, scheme: str | None) -> str | No
         importlib.import_module(peer.module)
     except Exception as error:  # a build for another PyTorch fails in many ways
         return f"importing {package} raised {type(error).__name__}: {error}"
+    try:
+        peer.import_rest()
+    except Exception as error:
+        return f"importing it raised {type(error).__name__}: {error}"
     return None

@@ -92,7 +92,7 @@ def _best_pairs(calls: list[tuple[Any, ...]], plans: list[Plan]) -> Iterator[tw.
         by_height.setdefault(policy.gate_up.tile_m, []).append((policy, times))
     for trials in by_height.values():
         first, _ = min(trials, key=lambda trial: trial[1]["gate and up"])
-        second, _ = min(trials, key=lambda trial: trial[1]["down"] + trial[1]["sum of routes"])
+        second, _ = min(trials, key=lambda trial: sum(trial[1].values()) - trial[1]["gate and up"])
         yield replace(second, gate_up=first.gate_up)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tilework.ops.gemm.product import Product
+from tilework.ops.quant.problem import Quantization
 from tilework.runtime.checks import check_choice, check_integer, check_power_of_two, check_type
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
@@ -27,6 +28,9 @@ class Backend(Protocol):
 
     def scatters(self, policy: "GemmPolicy") -> bool:
         """Whether it stores scattered rows about as fast as consecutive ones."""
+
+    def quantizes(self, product: Product, policy: "GemmPolicy", work: Quantization) -> bool:
+        """Whether its epilogue can do `work`, which quantises the product's result."""
 
     def choose(self, product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> "GemmPolicy | None":
         """Pick a pipeline and tiles, given the `settled` fields. None defers to the next back end."""

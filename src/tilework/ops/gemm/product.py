@@ -76,6 +76,7 @@ class Product:
     quantization: Quantization | None = None  # the launch that quantises a before this product
     widened: torch.dtype | None = None  # what a's codes become again, to meet a decoded b
     earlier: tuple["Product", ...] = ()  # those that make one of its biases, for the planner to launch first
+    quantized_out: Quantization | None = None  # the next product's, if this one's epilogue does it
 
     def times(self, weight: Packed, smooth: Buffer | None = None) -> "Product":
         """This product with `weight` [groups, columns, K] as b, and with its scales and decoding."""
@@ -105,6 +106,10 @@ class Product:
         if group_size is None:
             return replace(product, scales=(Term(scales.view(scales.shape, (0, 1, 0)), gather),))
         return replace(product, a_blocks=BlockScale(Term(scales, gather), group_size))
+
+    def quantizing_out(self, work: Quantization) -> "Product":
+        """With the codes of `work` as out, in place of the floats that it would read."""
+        return replace(self, out=Term(work.codes), quantized_out=work)
 
     @property
     def groups(self) -> int:

@@ -34,7 +34,7 @@ def one_pass(source: Source, target: Target, rows: Rows, group: tl.tensor, tilin
     """Load the spans into registers once, store their codes, and return their scales."""
     columns, live = _columns(source, group, 0, tiling)
     values = _load(source, rows, columns, live)
-    scale = scale_of(_absmax(magnitude_bits(values)), target)
+    scale = scale_of(magnitude_bits(values), target.codes.pointer.dtype.element_ty)
     store_codes(target, rows, columns, live, values, scale)
     return scale
 
@@ -47,7 +47,7 @@ def two_pass(source: Source, target: Target, rows: Rows, group: tl.tensor, tilin
     for chunk in range(chunks):
         columns, live = _columns(source, group, chunk * tiling.columns, tiling)
         largest = tl.maximum(largest, magnitude_bits(_load(source, rows, columns, live)))
-    scale = scale_of(_absmax(largest), target)
+    scale = scale_of(largest, target.codes.pointer.dtype.element_ty)
     for chunk in range(chunks):
         columns, live = _columns(source, group, (chunks - 1 - chunk) * tiling.columns, tiling)
         store_codes(target, rows, columns, live, _load(source, rows, columns, live), scale)
@@ -70,11 +70,6 @@ def _load(source: Source, rows: Rows, columns: tl.tensor, live: tl.tensor) -> tl
             live &= rows.reads
         values *= tl.load(addresses(source.smooth, rows.expert, columns), live, other=0.0).to(tl.float32)
     return values
-
-
-@triton.jit
-def _absmax(magnitudes: tl.tensor) -> tl.tensor:
-    return tl.max(magnitudes, 1, keep_dims=True).to(tl.float32, bitcast=True)
 
 
 PIPELINES = {"warp_per_row": one_pass, "block_per_row": one_pass, "two_pass": two_pass}

@@ -8,7 +8,7 @@ from tilework.ops.quant.kernel import quantize_kernel
 from tilework.ops.quant.partitioner import RouteIds, own_rows, routed_rows
 from tilework.ops.quant.pipeline import PIPELINES, Source, Tiling
 from tilework.ops.quant.policy import QuantPolicy
-from tilework.ops.quant.problem import LARGEST_CODES, MoeSmoothQuantProblem, Quantization, SmoothQuantProblem
+from tilework.ops.quant.problem import MoeSmoothQuantProblem, Quantization, SmoothQuantProblem
 from tilework.runtime.buffer import VECTOR_BYTES, Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
@@ -54,7 +54,7 @@ def quant_launches(
     )
     codes = Stack(work.codes, *work.codes.strides)
     scales = Stack(work.scales, *map(Varying, work.scales.strides))
-    target = Target(codes, scales, LARGEST_CODES[work.codes.dtype], work.truncates)
+    target = Target(codes, scales, work.truncates)
     overlap = gpu.overlaps_launches
     arguments = {"source": source, "target": target, "lookup": lookup, "tiling": tiling}
     arguments |= {

@@ -91,6 +91,10 @@ class Fusion(NamedTuple):
     column_major: bool = False  # of out
     keeps: bool = False
     fetches_first: bool = False  # the operands are loaded before the pipeline runs
+    # With `narrowed`, results are rounded to that dtype and then quantised: out takes the codes, and
+    # `out_scales` a scale for each row of a slice.
+    out_scales: Any = None  # an Operand
+    narrowed: tl.constexpr = None
 
 
 class Tiling(NamedTuple):

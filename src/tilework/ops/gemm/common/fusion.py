@@ -61,7 +61,11 @@ def finish(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tuple) ->
     if fusion.adds:
         result += _widened(values[len(values) - 1])
     # Broadcast to the tile's shape, since a function that ignores its accumulator may return less.
-    return tl.where(True, result, parts[0].to(result.dtype)).to(fusion.out.pointer.dtype.element_ty)
+    result = tl.where(True, result, parts[0].to(result.dtype))
+    if fusion.narrowed is None:
+        return result.to(fusion.out.pointer.dtype.element_ty)
+    else:
+        return result.to(fusion.narrowed.value)
 
 
 @triton.jit

@@ -32,6 +32,8 @@ def packed_product(
         "epilogue": f"{policy.epilogue}: {EPILOGUES[policy.epilogue]}",
         "tile": f"{policy.tile_m} x {policy.tile_n} x {policy.tile_k}, {policy.stages} stages: for {rows}",
     }
+    if product.quantized_out:
+        notes["output"] = f"quantised in groups of {tiling.slice_width}"
     if policy.split_k > 1:
         merge = "added atomically" if policy.atomic else "merged in order by the next launch"
         blocks = tiles * policy.split_k
@@ -139,7 +141,15 @@ def _fusion(product: Product, policy: GemmPolicy) -> Fusion:
         atomic=policy.adds_atomically,
         column_major=is_column_major(product.out.buffer),
         keeps=product.kept is not None,
+        **_quantizer(product),
     )
+
+
+def _quantizer(product: Product) -> dict[str, Any]:
+    if (work := product.quantized_out) is None:
+        return {}
+    narrowed = getattr(tl, dtype_name(work.x.dtype))
+    return {"out_scales": _whole_operand(Term(work.scales)), "narrowed": narrowed}
 
 
 def _kept(product: Product) -> tuple[Operand, ...]:

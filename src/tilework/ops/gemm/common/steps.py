@@ -156,7 +156,8 @@ def scaled_dot(
     a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, factors: Factors, scales: tl.tensor
 ) -> tl.tensor:
     if factors.a_blocks.depth + factors.b_blocks.depth > 0:
-        return accumulator + tl.dot(a, b, input_precision="ieee").to(tl.float32) * scales
+        partial = tl.dot(a, b, input_precision="ieee").to(tl.float32)
+        return tl.fma(partial, scales.broadcast_to(partial.shape), accumulator)
     elif a.dtype != b.dtype and not a.dtype.is_fp8():
         # One is fp16, and the other has as few significant bits but a wider range. TF32 holds both exactly.
         PRECISION: tl.constexpr = "tf32" if factors.capability > 0 else "ieee"

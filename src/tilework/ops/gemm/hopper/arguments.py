@@ -36,6 +36,8 @@ class Staging(NamedTuple):
     producer_warps: tl.constexpr
     producer_registers: tl.constexpr
     consumer_registers: tl.constexpr
+    copies_scales: bool  # the producer brings block scales. Otherwise the consumers load them
+    fetches_early: bool  # the first slice's operands are loaded before a promoted K loop
     gathers: bool  # a arrives by cp.async, not by TMA
     promotes: bool  # each step's fp8 sum is added to fp32 registers
 
@@ -45,5 +47,7 @@ class Ring(NamedTuple):
 
     a: tl.tensor
     b: tl.tensor
+    a_scales: tl.tensor  # [stages, rows]
+    b_scales: tl.tensor  # [stages, 2]
     ready: tl.tensor
     free: tl.tensor

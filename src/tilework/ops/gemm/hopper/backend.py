@@ -9,12 +9,14 @@ from triton.experimental import gluon
 from tilework.ops.gemm.common import tensor_maps
 from tilework.ops.gemm.common.packing import packed_product, wrapped_store
 from tilework.ops.gemm.common.tensor_maps import is_column_major, is_mappable
+from tilework.ops.gemm.hopper.arguments import PROMOTED_COLUMNS
 from tilework.ops.gemm.hopper.decoding import backend as decoding
-from tilework.ops.gemm.hopper.epilogue import cshuffle_store, direct_store
+from tilework.ops.gemm.hopper.epilogue import cshuffle_store, direct_store, quantizing_store
 from tilework.ops.gemm.hopper.kernel import hopper_kernel
 from tilework.ops.gemm.hopper.layouts import layouts
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
+from tilework.ops.quant.problem import Quantization
 from tilework.runtime.buffer import VECTOR_BYTES
 from tilework.runtime.counts import least
 from tilework.runtime.gpu import Gpu
@@ -47,7 +49,21 @@ def scatters(policy: GemmPolicy) -> bool:
 
 
 def tallest(product: Product, gpu: Gpu, mean: float) -> int:
-    return 0 if why_not(product, decoding.PIPELINE, gpu) else decoding.tallest(product, mean)
+    if not why_not(product, decoding.PIPELINE, gpu):
+        return decoding.tallest(product, mean)
+    return 0 if why_not(product, "hopper", gpu) or not _wins(product, gpu) else 128
+
+
+def quantizes(product: Product, policy: GemmPolicy, work: Quantization) -> bool:
+    """A slice of 8-bit codes is 128 columns wide, and as floats must fit a consumer's two slots."""
+    if (policy.pipeline, policy.epilogue, work.group_size, work.x.dtype.itemsize) != (
+        "hopper",
+        "cshuffle",
+        128,
+        2,
+    ):
+        return False
+    return product.columns % 128 == 0 and policy.tile_n >= 128 * product.parts
 
 
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
@@ -58,10 +74,10 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
         return "it does not multiply float32"
     if pipeline == decoding.PIPELINE:
         return decoding.why_not(product)
-    if product.k_block:
-        return "it takes no group or block scales"
     if product.decode:
         return "it does not decode weights"
+    if product.k_block and not _has_whole_blocks(product):
+        return "it takes group and block scales only in fp8, and in whole blocks of 128 x 128"
     views = tensor_maps.a_in_memory_order(product), tensor_maps.b_in_memory_order(product)
     if not all(map(is_mappable, views)):
         return "the rows or columns of a and b are not all contiguous and on 16-byte boundaries"
@@ -77,14 +93,26 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     return None
 
 
+def _has_whole_blocks(product: Product) -> bool:
+    """Whether one of b's scales serves each step's sum of 128 columns."""
+    steps_fit = all(each.k % _STEP_BYTES == 0 for each in (product.a_blocks, product.b_blocks) if each)
+    up = product.columns if product.pairing == "halves" else 0
+    edges = (product.b_blocks.columns, up) if product.b_blocks else ()
+    return product.is_fp8 and steps_fit and all(each % PROMOTED_COLUMNS.value == 0 for each in edges)
+
+
 def check(policy: GemmPolicy, product: Product | None = None, gpu: Gpu | None = None) -> None:
     if policy.pipeline == decoding.PIPELINE:
         return decoding.check(policy, product, gpu)
     if (policy.tile_m, policy.warps, policy.split_k) != (128, 8, 1):
         raise ValueError("The hopper pipeline needs tile_m=128, warps=8 (its two consumers) and split_k=1.")
-    tile_k = product and _STEP_BYTES // product.dtype.itemsize
-    if product and (policy.tile_n < 128 or policy.tile_k != tile_k or policy.stages < 2):
-        raise ValueError(f"The hopper pipeline needs tile_n >= 128, tile_k={tile_k} and stages >= 2.")
+    if product is None:
+        return
+    # A gate and its up have different scales, so must be in different sums.
+    tile_n = 256 if product.pairing == "halves" and product.b_blocks else 128
+    tile_k = _STEP_BYTES // product.dtype.itemsize
+    if policy.tile_n < tile_n or policy.tile_k != tile_k or policy.stages < 2:
+        raise ValueError(f"The hopper pipeline needs tile_n >= {tile_n}, tile_k={tile_k} and stages >= 2.")
 
 
 def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolicy | None:
@@ -96,6 +124,8 @@ def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolic
     # Triton has no int8 wgmma of 256 columns, so wide int8 tiles gain too little when b is narrow.
     is_slim_int8 = product.grouped and product.dtype == torch.int8 and product.b.shape[2] <= 512
     tile_n = 128 if product.k_bytes <= 512 or product.has_few_rows or is_slim_int8 else 256
+    if product.k_block and product.parts == 2:
+        tile_n = 256  # which makes a whole group of the result
     tile_k = _STEP_BYTES // product.dtype.itemsize
     return GemmPolicy("hopper", "cshuffle", tile_m, tile_n, tile_k, 8, _STAGES[tile_n], **settled)
 
@@ -116,6 +146,7 @@ def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]
         yield from decoding.launches(product, policy, gpu)
         return
     arguments, tiles, notes = packed_product(product, policy, gpu)
-    arguments |= layouts(product, arguments["tiling"], policy) | {"STORE": _STORES[policy.epilogue]}
+    arguments |= layouts(product, arguments["tiling"], policy)
+    arguments["STORE"] = quantizing_store if product.quantized_out else _STORES[policy.epilogue]
     blocks = least(tiles, gpu.processors)
     yield Launch(product.name, hopper_kernel, blocks, arguments, overlap=policy.overlap, notes=notes)

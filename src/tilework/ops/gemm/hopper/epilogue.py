@@ -1,4 +1,4 @@
-"""The direct and CShuffle epilogues for a consumer's accumulator, with shared memory spelled out."""
+"""A consumer's direct, CShuffle and quantising epilogues, with shared memory spelled out."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -10,6 +10,8 @@ from tilework.ops.gemm.common.fusion import finish, load_operand, store
 from tilework.ops.gemm.common.partitioner import locate, move_window, open_window
 from tilework.ops.gemm.hopper import releases
 from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Staging
+from tilework.ops.quant.epilogue import codes_of, scale_of
+from tilework.tile.bits import magnitude_bits
 
 _PREFETCH = gl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
 
@@ -104,3 +106,25 @@ def cshuffle_store(
     else:
         store(fusion, wide, staged.load(staging.store_layout))
         tma.store_wait(0)  # store_wait counts TMA stores, and this slice issued none, so drain them all
+
+
+@gluon.jit
+def quantizing_store(
+    result: tl.tensor,
+    fusion: Fusion,
+    tile: Tile,
+    own: Window,
+    wide: Window,
+    column: tl.tensor,
+    slot: tl.tensor,
+    out_map: None,
+    staging: Staging,
+) -> None:
+    """A slice is one group of each row. It is staged as floats, since stmatrix takes no bytes."""
+    CODE: gl.constexpr = fusion.out.pointer.dtype.element_ty
+    slot.store(result)
+    values = slot.load(staging.store_layout).to(gl.float32)
+    scale, group = scale_of(magnitude_bits(values), CODE), column // result.shape[1]
+    store(fusion, wide, codes_of(values, scale, CODE, False))
+    exists = wide.live_rows & (group < fusion.out_scales.row_stride)
+    gl.store(locate(fusion.out_scales, wide, group), scale, exists)

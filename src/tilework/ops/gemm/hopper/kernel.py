@@ -13,7 +13,7 @@ from tilework.ops.gemm.common.arguments import Extent, Factors, Fusion, Tile, Ti
 from tilework.ops.gemm.common.fusion import slices_of_parts, unpair
 from tilework.ops.gemm.common.partitioner import find_tile, move_window
 from tilework.ops.gemm.hopper import pipeline
-from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, PROMOTED_COLUMNS, Ring, Staging
+from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Ring, Staging
 from tilework.ops.gemm.hopper.epilogue import fetch_slice, finish_slice, slice_window, warm_operands
 from tilework.ops.gemm.hopper.pipeline import steps_of
 from tilework.tile.order import await_previous_kernel
@@ -82,7 +82,7 @@ def _consume(
     HALF: gl.constexpr,
 ) -> None:
     slots = gl.allocate_shared_memory(
-        fusion.out.pointer.dtype.element_ty,
+        fusion.out.pointer.dtype.element_ty if fusion.narrowed is None else fusion.narrowed.value,
         [staging.out_slots, staging.out.rows, staging.out.columns],
         staging.out.layout,
     )
@@ -93,7 +93,7 @@ def _consume(
         tile = _half_of(upcoming, HALF)
         upcoming = find_tile(min(index + gl.num_programs(0), tiles - 1), row_tiles, factors, extent, tiling)
         if tile.first_row < tile.end_row:
-            _compute(ring, taken, extent, fusion, tile, slots, out_map, tiling, staging, STORE, HALF)
+            _compute(ring, taken, factors, extent, fusion, tile, slots, out_map, tiling, staging, STORE, HALF)
         else:
             pipeline.skip_products(ring, taken, steps_of(tile), staging)
         taken += steps_of(tile)
@@ -105,6 +105,7 @@ def _consume(
 def _compute(
     ring: Ring,
     taken: tl.tensor,
+    factors: Factors,
     extent: Extent,
     fusion: Fusion,
     tile: Tile,
@@ -128,11 +129,11 @@ def _compute(
         accumulator = pipeline.start_products(ring, taken, steps_of(tile), tiling, staging, HALF)
         upcoming = fetch_slice(fusion, extent, own, wide, 0, staging)
         accumulator = pipeline.finish_products(ring, accumulator, taken, steps_of(tile), staging)
-    elif tiling.columns == PROMOTED_COLUMNS:
+    elif staging.fetches_early:
         upcoming = fetch_slice(fusion, extent, own, wide, 0, staging)
-        accumulator = pipeline.promoted_products(ring, taken, steps_of(tile), tiling, staging, HALF)
+        accumulator = pipeline.promoted_products(ring, taken, factors, extent, tile, tiling, staging, HALF)
     else:
-        accumulator = pipeline.promoted_products(ring, taken, steps_of(tile), tiling, staging, HALF)
+        accumulator = pipeline.promoted_products(ring, taken, factors, extent, tile, tiling, staging, HALF)
         upcoming = fetch_slice(fusion, extent, own, wide, 0, staging)
 
     slices = slices_of_parts(unpair(accumulator, extent), tiling)

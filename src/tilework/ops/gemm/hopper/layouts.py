@@ -22,17 +22,23 @@ _LANES = 32
 def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, Any]:
     operands = epilogue_terms(product, policy)
     a_view, b_view = tensor_maps.a_in_memory_order(product), tensor_maps.b_in_memory_order(product)
-    out_view = tensor_maps.mappable_out(product) if policy.epilogue == "cshuffle" else None
+    work = product.quantized_out
+    out_view = tensor_maps.mappable_out(product) if policy.epilogue == "cshuffle" and not work else None
     dtype, out = product.dtype, product.out.buffer
     gathers = product.a.gather is not None
     a = _box(_ROWS, tiling.depth, dtype, is_column_major(product.a.buffer))
     b = _box(tiling.depth, tiling.columns, dtype, is_column_major(product.b))
-    staged = _box(_ROWS, tiling.slice_width, out.dtype, is_column_major(out))
+    staged = _box(_ROWS, tiling.slice_width, (work.x if work else out).dtype, is_column_major(out))
     shuffled = tuple(_is_worth_shuffling(term.buffer) and not staged.transposed for term in operands)
     # Two slots let a TMA store overlap the next slice, but a shuffled operand needs that shared memory.
-    two_slots = tiling.width > tiling.slice_width and not any(shuffled)
+    two_slots = tiling.width > tiling.slice_width and not any(shuffled) and not work
     half_b = (1, b.rows // 2, b.columns) if b.transposed else (1, b.rows, b.columns // 2)
-    promotes = product.is_fp8 and not policy.fast_sums and product.k > LONGEST_FP8_SUM.value
+    is_long_fp8 = product.is_fp8 and product.k > LONGEST_FP8_SUM.value
+    promotes = bool(product.k_block) or (is_long_fp8 and not policy.fast_sums)
+    # cp.async copies at least four bytes. Narrow tiles have no shared memory left for them.
+    scales = {each.term.buffer.dtype for each in (product.a_blocks, product.b_blocks) if each}
+    copies_scales = scales == {torch.float32} and tiling.columns > PROMOTED_COLUMNS.value
+    are_by_row = all(term.buffer.strides[2] == 0 for term in operands)  # so each takes two registers
     # Triton has no int8 wgmma of 256 columns.
     columns = PROMOTED_COLUMNS.value if promotes or dtype == torch.int8 else tiling.columns
     wgmma_shape = [16, columns, 32 // dtype.itemsize]  # M, N and K, for one warp
@@ -50,10 +56,12 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
             accumulator_layout=gl.NVMMADistributedLayout([3, 0], [_WARPS, 1], wgmma_shape),
             gather_layout=_in_vectors(a, dtype),
             store_layout=_in_vectors(staged, out.dtype),
-            producer_warps=_WARPS if gathers else 1,
+            producer_warps=_WARPS if gathers or copies_scales else 1,
             # The three warpgroups' registers a thread add up to 504. Gathering holds eight row addresses.
             producer_registers=56 if gathers else 40,
             consumer_registers=224 if gathers else 232,
+            copies_scales=copies_scales,
+            fetches_early=tiling.columns == PROMOTED_COLUMNS.value or are_by_row,
             gathers=gathers,
             promotes=promotes,
         ),

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from tilework.ops.gemm.common.arguments import Extent, Factors, Tile, Tiling, Window
 from tilework.ops.gemm.common.partitioner import locate, open_window
-from tilework.ops.gemm.hopper import releases
+from tilework.ops.gemm.hopper import releases, scales
 from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_THREADS, PROMOTED_COLUMNS, Ring, Staging
 
 
@@ -25,14 +25,17 @@ def make_ring(factors: Factors, staging: Staging) -> Ring:
     stages: gl.constexpr = staging.stages
     a = gl.allocate_shared_memory(dtype, [2 * stages, staging.a.rows, staging.a.columns], staging.a.layout)
     b = gl.allocate_shared_memory(dtype, [stages, staging.b.rows, staging.b.columns], staging.b.layout)
+    a_scales, b_scales = scales.allocate(staging)
     ready = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(stages):
         # One thread arrives with TMA's expected bytes. With cp.async, each producer thread arrives too.
-        mbarrier.init(ready.index(stage), count=1 if factors.a.gather is None else 1 + GROUP_THREADS)
+        mbarrier.init(
+            ready.index(stage), count=1 + GROUP_THREADS if staging.gathers or staging.copies_scales else 1
+        )
         mbarrier.init(free.index(stage), count=2)
     fence_async_shared()
-    return Ring(a, b, ready, free)
+    return Ring(a, b, a_scales, b_scales, ready, free)
 
 
 @gluon.jit
@@ -57,6 +60,8 @@ def load_tile(
         rows = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, staging.gather_layout))
         ks = gl.arange(0, tiling.depth, gl.SliceLayout(0, staging.gather_layout))
         windows = (open_window(extent, tile, rows, ks), open_window(extent, tile, rows + CONSUMER_ROWS, ks))
+    if staging.copies_scales:
+        sources = scales.locate_for_producer(factors, extent, tile, tiling)
     first_row = tile.first_row if extent.depth_ends is None else tile.first_row - tile.group * extent.rows
     copied: gl.constexpr = (tiling.columns + (tiling.rows if factors.a.gather is None else 0)) * tiling.depth
 
@@ -76,7 +81,9 @@ def load_tile(
                 releases.tma_load(a_map, [k, row], ready, target)
             else:
                 releases.tma_load(a_map, [row, k], ready, target)
-        if factors.a.gather is not None:
+        if staging.copies_scales:
+            scales.copy(ring, stage, factors, sources, k)
+        if staging.gathers or staging.copies_scales:
             async_copy.mbarrier_arrive(ready, increment_count=False)
 
 
@@ -141,21 +148,38 @@ def finish_products(
 
 @gluon.jit
 def promoted_products(
-    ring: Ring, taken: tl.tensor, steps: tl.tensor, tiling: Tiling, staging: Staging, HALF: gl.constexpr
+    ring: Ring,
+    taken: tl.tensor,
+    factors: Factors,
+    extent: Extent,
+    tile: Tile,
+    tiling: Tiling,
+    staging: Staging,
+    HALF: gl.constexpr,
 ) -> tl.tensor:
-    """A consumer's fp8 K loop. It promotes each step's sum to fp32 while the other consumer runs wgmma.
+    """A consumer's fp8 K loop. It adds each step's sum to fp32 registers, times any block scales, while the
+    other consumer runs wgmma.
 
     Promoting less often was no faster, since several stages then stay in use until both halves are done.
     """
     blank = gl.zeros((CONSUMER_ROWS, PROMOTED_COLUMNS), gl.float32, staging.accumulator_layout)
     left, right = blank, blank
-    for step in range(steps):
+    if not staging.copies_scales:
+        sources = scales.locate_for_consumer(factors, extent, tile, tiling, staging)
+    for step in range(steps_of(tile)):
         a, b = _await_stage(ring, taken + step, staging, HALF)
+        if staging.copies_scales:
+            of_a, of_left, of_right = scales.read(
+                ring, (taken + step) % staging.stages, factors, staging, HALF
+            )
+        else:
+            of_a, of_left, of_right = scales.load(factors, sources, step * tiling.depth)
         if tiling.columns > PROMOTED_COLUMNS:
-            right += _partial_sum(a, b.slice(PROMOTED_COLUMNS, PROMOTED_COLUMNS), blank)
+            partial = _partial_sum(a, b.slice(PROMOTED_COLUMNS, PROMOTED_COLUMNS), blank)
+            right = scales.add_scaled(right, partial, of_a * of_right, factors)
         partial = _partial_sum(a, b.slice(0, PROMOTED_COLUMNS), blank)
         _release(ring, taken + step, True, staging)
-        left += partial
+        left = scales.add_scaled(left, partial, of_a * of_left, factors)
     if tiling.columns > PROMOTED_COLUMNS:
         both = gl.join(left, right).permute(0, 2, 1).reshape(CONSUMER_ROWS, tiling.columns)
         return gl.convert_layout(both, staging.accumulator_layout, assert_trivial=True)

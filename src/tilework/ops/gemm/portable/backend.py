@@ -19,6 +19,7 @@ from tilework.ops.gemm.portable.ahead import ahead_of
 from tilework.ops.gemm.portable.defaults import SHORTEST_IN_PLANES, TRIALS, WIDEST_PROMOTED, choose
 from tilework.ops.gemm.portable.kernel import gemm_kernel
 from tilework.ops.gemm.product import Product, Term
+from tilework.ops.quant.problem import Quantization
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, TensorMap
@@ -52,6 +53,10 @@ def scatters(policy: GemmPolicy) -> bool:
 def tallest(product: Product, gpu: Gpu, mean: float) -> int:
     """With fp32 inputs, or block scales' second accumulator, only one 128-row block would fit an SM."""
     return 64 if product.dtype == torch.float32 or product.k_block else 128
+
+
+def quantizes(product: Product, policy: GemmPolicy, work: Quantization) -> bool:
+    return False
 
 
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
