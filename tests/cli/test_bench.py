@@ -246,8 +246,8 @@ def test_training_checks_its_gradients(tilework, monkeypatch):
     command = ("bench", "training", *TINY[1:], "--tokens", 40)
     assert "x transformers (geometric mean of 1 out of 1" in tilework(*command).stdout
     assert tilework("bench", "training", "--models", "4x1x16x8").exit_code == 0
-    outer = rules.grouped_outer
-    monkeypatch.setattr(rules, "grouped_outer", lambda *arguments: 1.1 * outer(*arguments))
+    backward = rules.BACKWARD
+    monkeypatch.setattr(rules, "BACKWARD", lambda *arguments: [1.1 * each for each in backward(*arguments)])
     assert "tilework failed at model 4x2x64x32" in tilework(*command).stdout
 
 

@@ -12,10 +12,10 @@ import oracles
 import tilework as tw
 from formats.weights import FORMATS, meaning, random_weight
 from moe.layers import eight_bit, random_experts, random_tokens
-from moe.test_training import awkward_routes, clamped
+from moe.test_training import awkward_routes, backward_plan, clamped
 from support import INTERPRETED, assert_gradients_match, assert_rows_close, dirty_memory, gradients
 from tilework.moe.backward import frozen
-from tilework.moe.weights import projection
+from tilework.moe.backward.rules import BACKWARD
 
 NAMES = ("gate_up", "down")
 E, HIDDEN, INTERMEDIATE = 4, 96, 32
@@ -106,10 +106,43 @@ def test_any_rank_on_either_projection(device, format, ranks, tokens, keywords):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("scheme", "tokens"), [(None, 6000), ("int4", 6000), ("int4", 220)])
-def test_large_batches(scheme, tokens):
+@pytest.mark.parametrize(
+    ("scheme", "tokens", "ranks"),
+    [(None, 6000, (16, 72)), (None, 6000, (3, 2)), ("int4", 9000, (16, 16)), ("int4", 220, (16, 16))],
+)
+def test_large_batches(scheme, tokens, ranks, monkeypatch):
+    monkeypatch.setattr(frozen, "SLICE_BYTES", 2**20)  # two of gate_up
+    BACKWARD.forget_plans()
     experts = random_experts(E, 512, 256, torch.bfloat16, "cuda", biases=True)
-    check(experts.quantize(scheme) if scheme else experts, (16, 16), torch.bfloat16, tokens)
+    check(experts.quantize(scheme) if scheme else experts, ranks, torch.bfloat16, tokens)
+
+
+def test_factors_in_pefts_layout_are_not_kept_twice(device):
+    experts, ranks = packed_experts("float", torch.float16, device), (3, 0)
+    x, logits = random_tokens(20, experts)
+    a, b = (each.requires_grad_() for each in random_factors(experts, ranks))
+    by_expert_last = b.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    own, saved = {each.data_ptr() for each in (x, logits, a, by_expert_last, *experts.buffers())}, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+        out = tw.moe_layer(x, logits, adapted(experts, ranks, [a, by_expert_last]), 2)
+    assert [list(each.shape) for each in saved if each.data_ptr() not in own] == [[40, 64], [20, 2], [20, 2]]
+    expected = exact(x, experts, ranks, [a, b], *oracles.route(logits, 2))
+    assert_rows_close(out, expected)
+    for found, wanted in zip(
+        *(torch.autograd.grad(each.sum(), [a, b]) for each in (out, expected)), strict=True
+    ):
+        assert_rows_close(found.flatten(1), wanted.flatten(1), torch.float16)
+
+
+@pytest.mark.parametrize(("rank", "updates"), [(16, 0), (3, 2)])
+def test_on_hopper_an_update_of_whole_vectors_stays_out_of_memory(rank, updates):
+    experts = random_experts(128, 2048, 768, torch.bfloat16, "meta")
+    experts = adapted(experts, (rank, rank), random_factors(experts, (rank, rank)))
+    x, logits = random_tokens(8192, experts)
+    forward = tw.explain(tw.moe_layer, x, logits, experts, 8, gpu="h100")
+    backward = backward_plan(tw.moe_layer(x.requires_grad_(), logits, experts, 8), x.detach())
+    assert sum(each.name.startswith("b of") for each in forward.launches) == updates
+    assert sum(each.name.startswith("dgrad of a") for each in backward.launches) == updates
 
 
 def test_an_adapter_takes_the_inputs_in_their_original_order(device):
@@ -143,23 +176,16 @@ def test_with_quantised_inputs_the_gradients_are_the_dequantised_models(device, 
     [*((each, 64) for each in FORMATS), ("int8", None), ("int4", 21), ("int4 with zeros", 200), ("fp8", 48)],
 )
 def test_dgrad_in_several_slices(device, monkeypatch, format, group_size):
-    weight = random_weight(format, 5, 40, 224, group_size=group_size, device=device)
+    shapes = (E, 40, 224), (E, 224, 40)
+    weights = [random_weight(format, *each, group_size=group_size, device=device) for each in shapes]
+    experts, ranks = tw.Experts(*weights, gated=False, activation=torch.tanh), (1, 0)
     monkeypatch.setattr(frozen, "SLICE_BYTES", 2 * 40 * 224 * 4)
-    frozen.through_frozen.forget_plans()
-    rows, ends = torch.randn(50, 40, device=device), [3, 3, 20, 21, 45]
-    arguments = (
-        rows,
-        projection("down", weight),
-        torch.tensor(ends, dtype=torch.int32, device=device),
-        rows.dtype,
-    )
-    plan = tw.explain(frozen.through_frozen, *arguments, gpu="h100")
-    assert [each.name for each in plan.launches].count("expand") == 3
-    assert plan.workspace_bytes < frozen.SLICE_BYTES + 1024
-    with dirty_memory():
-        (out,) = frozen.through_frozen(*arguments)
-    runs = zip(rows.double().tensor_split(ends), meaning(weight), strict=False)
-    assert_rows_close(out[:45], torch.cat([run @ each for run, each in runs]))
+    BACKWARD.forget_plans()
+    check(experts, ranks, torch.float32)
+    x, logits = random_tokens(4, experts, torch.float32)
+    plan = backward_plan(tw.moe_layer(x.requires_grad_(), logits, experts, 2), x.detach())
+    assert [each.name for each in plan.launches].count("expand") == 4
+    assert plan.workspace_bytes < 1.2 * frozen.SLICE_BYTES
 
 
 def test_shared_experts_logits_and_a_mask(device):
@@ -275,9 +301,8 @@ def test_compiles(gpu):
     experts = random_experts(64, 1024, 512, torch.bfloat16, "meta").quantize("int4")
     experts = adapted(experts, (16, 16), random_factors(experts, (16, 16)))
     x, logits = random_tokens(1024, experts, torch.bfloat16)
-    ends = torch.empty(64, dtype=torch.int32, device="meta")
     for plan in (
         tw.explain(tw.moe_layer, x, logits, experts, 8, gpu=gpu),
-        tw.explain(frozen.through_frozen, x, projection("down", experts.down), ends, x.dtype, gpu=gpu),
+        backward_plan(tw.moe_layer(x.requires_grad_(), logits, experts, 8), x.detach(), gpu),
     ):
         assert all(kernel.metadata.shared <= plan.gpu.shared_bytes for kernel in plan.compile())

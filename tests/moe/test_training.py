@@ -13,6 +13,9 @@ import oracles
 import tilework as tw
 from moe.layers import random_experts, random_tokens
 from support import LAYOUTS, assert_gradients_match, assert_rows_close, gradients
+from tilework.moe.backward.rules import BACKWARD
+from tilework.runtime.gpu import INTERPRETED, named_gpu
+from tilework.runtime.plan import Plan
 
 NAMES = ("gate_up", "down", "gate_up_bias", "down_bias")
 
@@ -108,9 +111,17 @@ def test_nothing_to_sum(device, tokens, k, intermediate):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "hidden", "intermediate"), [(3000, 2048, 768), (700, 1000, 1096)])
-def test_sizes_that_take_the_large_tiles(tokens, hidden, intermediate):
-    experts = random_experts(16, hidden, intermediate, torch.bfloat16, "cuda", biases=True)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "intermediate", "dtype", "keywords"),
+    [
+        (3000, 2048, 768, torch.bfloat16, {}),
+        (700, 1000, 1096, torch.bfloat16, {}),
+        (3000, 1004, 1024, torch.bfloat16, {}),
+        (3000, 1024, 840, torch.float16, {"interleaved": True, "layout": LAYOUTS["transposed"]}),
+    ],
+)
+def test_sizes_that_take_the_large_tiles(tokens, hidden, intermediate, dtype, keywords):
+    experts = random_experts(16, hidden, intermediate, dtype, "cuda", biases=True, **keywords)
     check_given_routes(experts, random_tokens(tokens, experts)[0], *awkward_routes(tokens, 16, 4, "cuda"))
 
 
@@ -150,23 +161,69 @@ class Operators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def backward_plan(out, upstream, gpu="h100"):
+    with Operators() as seen:
+        out.backward(upstream)
+    ((_, arguments),) = seen.calls
+    return BACKWARD.plan(named_gpu(gpu), (), *arguments)
+
+
 @pytest.mark.parametrize(
-    ("place", "products", "outers"), [(0, 2, 0), (1, 1, 0), (2, 1, 1), (3, 0, 1), (4, 1, 1), (5, 0, 1)]
+    ("place", "products"),
+    [
+        (0, ["dgrad of down", "dgrad of gate_up"]),
+        (1, ["dgrad of down"]),
+        (2, ["dgrad of down", "wgrad of gate_up"]),
+        (3, ["activations", "wgrad of down"]),
+        (4, ["dgrad of down", "wgrad of gate_up_bias"]),
+        (5, ["wgrad of down_bias"]),
+    ],
 )
-def test_only_the_gradient_asked_for_is_computed(place, products, outers):
-    experts = random_experts(4, 16, 8, torch.float32, "cpu", biases=True)
+def test_only_the_gradient_asked_for_is_computed(device, place, products):
+    experts = random_experts(4, 16, 8, torch.float32, device, biases=True)
     tensors = [*random_tokens(9, experts), *tensors_of(experts)]
     upstream, expected = gradients(layer_of(experts), tensors)
     tensors[place].requires_grad_()
-    out = layer_of(experts)(*tensors)
-    with Operators() as seen:
-        out.backward(upstream)
+    plan = backward_plan(layer_of(experts)(*tensors), upstream)
     assert torch.equal(tensors[place].grad, expected[place])
-    names = [func.name() for func, _ in seen.calls]
-    assert (names.count("tilework::grouped_gemm"), names.count("tilework::grouped_outer")) == (
-        products,
-        outers,
-    )
+    assert [each.name for each in plan.launches if "grad" in each.name or "activ" in each.name] == products
+
+
+def test_a_nan_reaches_only_its_own_experts(device):
+    tokens, hidden = (3000, 1024) if device.type == "cuda" else (30, 16)
+    experts = random_experts(8, hidden, hidden // 2, torch.float16, device)
+    x, logits = random_tokens(tokens, experts)
+    x[0], logits[0, 3] = torch.nan, 99
+    _, (_, _, *found) = gradients(layer_of(experts, 1), [x, logits, *tensors_of(experts)])
+    assert [each.isnan().flatten(1).any(1).nonzero().tolist() for each in found] == [[[3]], [[3]]]
+
+
+@pytest.mark.skipif(INTERPRETED, reason="compiles")
+@pytest.mark.parametrize(("gpu", "interleaved"), [("h100", False), ("mi300x", True)])
+def test_compiles_and_copies_no_rows(gpu, interleaved):
+    experts = random_experts(128, 2048, 768, torch.bfloat16, "meta", interleaved=interleaved)
+    tensors = [each.requires_grad_() for each in (*random_tokens(8192, experts), *tensors_of(experts))]
+    plan = backward_plan(layer_of(experts, 8)(*tensors), torch.empty_like(tensors[0]), gpu)
+    assert all(kernel.metadata.shared <= plan.gpu.shared_bytes for kernel in plan.compile())
+    assert plan.workspace_bytes < 1.1 * 8192 * 8 * 768 * 2  # the activations
+
+
+@pytest.mark.skipif(INTERPRETED, reason="compiles")
+def test_compiles_with_rows_that_cp_async_cannot_gather():
+    experts = random_experts(16, 1004, 1024, torch.bfloat16, "meta")
+    x, logits = random_tokens(3000, experts)
+    experts.down.requires_grad_()
+    plan = backward_plan(tw.moe_layer(x, logits, experts, 4), x)
+    assert all(kernel.metadata.shared <= plan.gpu.shared_bytes for kernel in plan.compile())
+
+
+def test_token_counts_share_a_plan(device, monkeypatch):
+    experts = random_experts(4, 16, 8, torch.float32, device, biases=True)
+    plans, run = [], Plan.run
+    monkeypatch.setattr(Plan, "run", lambda plan, *rest: plans.append(plan) or run(plan, *rest))
+    for tokens in (19, 21):
+        check_given_routes(experts, random_tokens(tokens, experts)[0], *awkward_routes(tokens, 4, 3, device))
+    assert len({id(each.launches) for each in plans if each.operator == "moe_backward"}) == bool(plans)
 
 
 def test_little_is_kept_and_nothing_for_inference():

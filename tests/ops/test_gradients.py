@@ -86,7 +86,7 @@ def test_grouped_and_gated(device, ends):
     "path",
     [
         Path("pointer"),
-        Path("swapped", "cshuffle"),
+        Path("pointer", "cshuffle"),
         *(
             pytest.param(Path("hopper", each), marks=pytest.mark.no_interpreter)
             for each in ("direct", "cshuffle")
@@ -97,7 +97,8 @@ def test_a_weights_gradient_on_every_pipeline(device, path, request):
     if path.pipeline == "hopper":
         request.getfixturevalue("hopper")
     a, b = torch.randn(640, 200, device=device).half(), torch.randn(640, 264, device=device).half()
-    ends = [0, 128, 128, 192, 576, 576]
+    ends = [0, 128, 128, 131, 601, 601]
+    a[601:] = b[601:] = torch.nan
     with dirty_memory():
         out = grouped_outer(
             a, b, torch.tensor(ends, dtype=torch.int32, device=device), a, path.policy(a.dtype)

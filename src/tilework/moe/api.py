@@ -153,7 +153,6 @@ def _layer_arguments(
     if lower := autocast_dtype(x):
         rows, experts = rows.to(lower) if x.is_floating_point() else rows, experts.cast(lower)
         shared = None if shared is None else shared.cast(lower)
-    experts, shared = experts.with_factors_in(rows.dtype), shared and shared.with_factors_in(rows.dtype)
     return rows, experts, shared, as_vector("expert_mask", expert_mask), batch_invariant, fast_sums
 
 

@@ -24,11 +24,6 @@ class Adapter(NamedTuple):
         if not -math.inf < self.scale < math.inf:
             raise ValueError(f"{name}scale is {self.scale}; it must be finite.")
 
-    def to(self, dtype: torch.dtype) -> "Adapter":
-        """Dense too: in PEFT's b, neighbouring elements belong to different experts."""
-        a, b = (each.to(dtype, memory_format=torch.contiguous_format).contiguous() for each in self[:2])
-        return Adapter(a, b, self.scale)
-
 
 class LowRank(torch.nn.Module):
     """A LoRA adapter for one projection of `Experts`. It adds `scale * b[e] @ a[e]` to expert e's weight.

@@ -93,7 +93,6 @@ class ExpertParallel(torch.nn.Module):
         rows, weights, ids = as_rows("x", x), as_rows("weights", weights), as_rows("ids", ids)
         if lower := autocast_dtype(x):
             rows, experts = rows.to(lower), experts.cast(lower)
-        experts = experts.with_factors_in(rows.dtype)
         exchange = self._agreed_exchange(agreement, rows, ids, mode)
         # Every rank must answer the others' backward passes, even one that has nothing to learn itself.
         trains = bool({Mode.TRAINING, Mode.STUCK} & set(exchange.modes))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tilework.moe import products, summing
 from tilework.moe.defaults import adapter_policy
+from tilework.moe.factors import converting_launches
 from tilework.moe.kernel import (
     SortedTiles,
     combine_kernel,
@@ -17,7 +18,7 @@ from tilework.moe.policy import MoePolicy
 from tilework.moe.problem import LayerProblem, LogitsProblem
 from tilework.ops.gemm.defaults import choose_gemm_policy
 from tilework.ops.gemm.invariance import rounds_alike_in_any_tiles
-from tilework.ops.gemm.plan import product_launches
+from tilework.ops.gemm.plan import extended, product_launches
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
 from tilework.ops.quant.defaults import choose_quant_policy
@@ -44,6 +45,8 @@ def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterat
     down = products.down_product(problem, is_sorted, policy.scatter)
     layout = compact_layout(problem.sort, problem.held, policy.gate_up.tile_m)
     routing = [launch for launch in _route_and_sort(problem, policy, gpu, layout) if launch.blocks > 0]
+    for experts in (problem.experts, problem.shared):
+        yield from converting_launches(experts, problem.x.dtype)
     yield from routing
     sums_in_down = policy.sums_in_down and not is_sorted and summing.can_sum(problem, down, policy.down)
     if problem.held:
@@ -71,6 +74,8 @@ def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterat
 
 
 def _multiply(problem: LayerProblem, product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
+    if not problem.batch_invariant:  # smaller batches round the update first
+        product = extended(product, policy)
     earlier = [(each, adapter_policy(problem, each, policy.tile_m, gpu)) for each in product.earlier]
     for each, tiles in (*earlier, (product, policy)):
         contracts = not (problem.batch_invariant and rounds_alike_in_any_tiles(each, gpu))

@@ -41,10 +41,6 @@ class LayerProblem(Problem):
                 raise ValueError("shared has a gate_up_order, which only routed experts can have.")
             if self.x.dtype not in self.shared.input_dtypes:
                 check_dtype("shared", self.shared.input_dtypes[0], [self.x.dtype])
-        for name, experts in (("experts", self.experts), ("shared", self.shared)):
-            for lora in filter(None, (each.lora for each in experts[1:3]) if experts else ()):
-                for factor in lora[:2]:
-                    check_dtype(f"A factor of an adapter of {name}", factor.dtype, [self.x.dtype])
         if self.expert_mask is not None:
             check_shape("expert_mask", self.expert_mask, ("experts",))
             check_range("The number of experts in expert_mask", self.all_experts, self.held, MOST_EXPERTS)

@@ -1,10 +1,13 @@
 """The layer's products: two for all routed experts together, and two for each shared one."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from tilework.moe.factors import converted
 from tilework.moe.kernel import weighted
+from tilework.moe.low_rank import Adapter
 from tilework.moe.problem import LayerProblem
 from tilework.moe.weights import ExpertWeights, Projection
 from tilework.ops.gemm.product import Product, Term, Upcoming
@@ -22,7 +25,7 @@ def gate_up_product(problem: LayerProblem, is_sorted: bool = True, read_ahead: i
     if experts.gate_up.order is not None:
         tokens = Term.of(reordered_tokens(problem))
     dense = _gate_up("gate and up", experts, sort.routes, tokens, _activations(problem))
-    dense = _adapted(dense, experts.gate_up, Term.of(problem.x, max(sort.ids.shape[1], 1)))
+    dense = _adapted(dense, _lora(problem, experts.gate_up), Term.of(problem.x, max(sort.ids.shape[1], 1)))
     kept = Term.of(problem.kept[0], gather=1) if experts.derivative else None
     ahead = upcoming(problem, experts.down, read_ahead)
     return replace(_by_experts(dense, problem, is_sorted), upcoming=ahead, kept=kept)
@@ -33,7 +36,7 @@ def down_product(problem: LayerProblem, is_sorted: bool = True, scatter: bool = 
     routes = problem.sort.routes
     out = Term.of(weighted_routes(problem), gather=1 if scatter else None)
     dense = _down("down", problem.experts, routes, _activations(problem), out)
-    dense = _adapted(dense, problem.experts.down, _activations(problem), out)
+    dense = _adapted(dense, _lora(problem, problem.experts.down), _activations(problem), out)
     weights = Term.of(problem.route_weights.view((routes, 1), (1, 0)), gather=1)
     return replace(_by_experts(dense, problem, is_sorted), function=weighted, operands=(weights,))
 
@@ -47,13 +50,13 @@ def shared_products(problem: LayerProblem) -> list[tuple[Product, Product]]:
         expert = shared._replace(gate_up=_one(shared.gate_up, place), down=_one(shared.down, place))
         activations = Term.of(Buffer.dense("shared_activations", (tokens, intermediate), problem.x.dtype))
         gate_up = _gate_up("shared gate and up", expert, tokens, Term.of(problem.x), activations)
-        gate_up = _adapted(gate_up, expert.gate_up, Term.of(problem.x))
+        gate_up = _adapted(gate_up, _lora(problem, shared.gate_up, place), Term.of(problem.x))
         if shared.derivative:
             width = problem.kept[1].shape[1]
             by_expert = problem.kept[1].view((count, tokens, width), (width, count * width, 1))
             gate_up = replace(gate_up, kept=Term(by_expert.select(place)))
         down = _down("shared down", expert, tokens, activations, Term.of(output))
-        pairs.append((gate_up, _adapted(down, expert.down, activations, down.out)))
+        pairs.append((gate_up, _adapted(down, _lora(problem, shared.down, place), activations, down.out)))
     return pairs
 
 
@@ -95,19 +98,24 @@ def _down(name: str, experts: ExpertWeights, rows: int, a: Term, out: Term) -> P
     return _product(name, experts.down._replace(smooth=None), rows, a, out)
 
 
-def _adapted(product: Product, projection: Projection, inputs: Term, update: Term | None = None) -> Product:
+def _lora(problem: LayerProblem, projection: Projection, expert: int | None = None) -> Adapter | None:
+    lora = projection.lora and converted(projection.lora, problem.x.dtype)
+    if lora is None or expert is None:
+        return lora
+    return lora._replace(a=lora.a.select(expert), b=lora.b.select(expert))
+
+
+def _adapted(product: Product, lora: Adapter | None, inputs: Term, update: Term | None = None) -> Product:
     """Two thin products make an adapter's `update`, which this one adds to its sums as it does a bias.
 
     The update may lie where the result will, since a block reads each element before it writes it.
     """
-    if (lora := projection.lora) is None:
+    if lora is None:
         return product
     name, rows, dtype = product.name, product.rows, lora.a.dtype
     low = Term.of(Buffer.dense(f"low rank for {name}", (rows, lora.a.shape[1]), dtype))
     update = update or Term.of(Buffer.dense(f"update for {name}", (rows, lora.b.shape[1]), dtype))
-    builder = Builder((torch.float32,))
-    scaled = Program.parse(builder.finish([(Value(builder, 0) * lora.scale).index]))
-    first = Product(f"a of {name}", rows, inputs, lora.a.mT, low, function=device_function(scaled))
+    first = Product(f"a of {name}", rows, inputs, lora.a.mT, low, function=times_constant(lora.scale))
     second = Product(f"b of {name}", rows, low, lora.b.mT, update)
     return replace(product, biases=(*product.biases, update), earlier=(first, second))
 
@@ -122,11 +130,10 @@ def _by_experts(product: Product, problem: LayerProblem, is_sorted: bool) -> Pro
 
 
 def _one(projection: Projection, expert: int) -> Projection:
-    weight, bias, smooth, _, lora = projection
+    weight, bias, smooth, *_ = projection
     own_smooth = smooth and (smooth.select(expert) if projection.smooths_by_expert else smooth)
-    own_lora = lora and lora._replace(a=lora.a.select(expert), b=lora.b.select(expert))
     own_bias = bias and bias.select(expert)
-    return Projection(weight.map(lambda part: part.select(expert)), own_bias, own_smooth, None, own_lora)
+    return Projection(weight.map(lambda part: part.select(expert)), own_bias, own_smooth)
 
 
 def upcoming(problem: LayerProblem, projection: Projection, total: int) -> Upcoming | None:
@@ -147,6 +154,12 @@ def _activations(problem: LayerProblem) -> Term:
 
 def _by_expert(smooth: Buffer) -> Buffer:
     return smooth.unsqueeze(0) if smooth.ndim == 1 else smooth
+
+
+def times_constant(scale: float) -> Any:
+    """As a device function."""
+    builder = Builder((torch.float32,))
+    return device_function(Program.parse(builder.finish([(Value(builder, 0) * scale).index])))
 
 
 def _times_an_operand(program: Program) -> Program:

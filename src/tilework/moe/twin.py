@@ -117,8 +117,10 @@ def _run_experts(
     def project(inputs: torch.Tensor, projection: Projection, adapted: torch.Tensor) -> torch.Tensor:
         projected = multiply_weights(inputs, projection.weight, chosen, lengths)
         if (lora := projection.lora) is not None:
-            low = multiply_weights(adapted, Packed(lora.a), chosen, lengths).mul_(lora.scale).to(rows.dtype)
-            projected += multiply_weights(low, Packed(lora.b), chosen, lengths)
+            a, b = (Packed(each[chosen].to(rows.dtype).contiguous()) for each in (lora.a, lora.b))
+            places = list(range(len(chosen)))
+            low = multiply_weights(adapted, a, places, lengths).mul_(lora.scale).to(rows.dtype)
+            projected += multiply_weights(low, b, places, lengths)
         return projected if projection.bias is None else projected.add_(by_row(projection.bias))
 
     inputs = rows if experts.gate_up.smooth is None else rows.float() * by_row(experts.gate_up.smooth)

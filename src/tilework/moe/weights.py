@@ -126,12 +126,6 @@ class ExpertWeights(NamedTuple):
             down = down._replace(a=down.a / self.down.smooth.float().unsqueeze(-2))
         return self._replace(gate_up=self.gate_up._replace(lora=gate_up), down=self.down._replace(lora=down))
 
-    def with_factors_in(self, dtype: torch.dtype) -> "ExpertWeights":
-        if not self.is_adapted or dtype not in FLOATS:  # the operator refuses other inputs
-            return self
-        gate_up, down = (each._replace(lora=each.lora and each.lora.to(dtype)) for each in self[1:3])
-        return self._replace(gate_up=gate_up, down=down)
-
     def rows_of(self, channels: torch.Tensor) -> torch.Tensor:
         """The rows of gate_up that make these intermediate channels [..., n], paired as its own are."""
         if self.interleaved:

@@ -4,8 +4,8 @@ Its K is the weight's outputs, along which no format packs and no scale can wait
 So a few experts at a time are expanded to floats, which the ordinary pipelines multiply.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import triton
@@ -18,15 +18,12 @@ from tilework.ops.gemm.common.fusion import fetch, finish
 from tilework.ops.gemm.common.groups import table_launches
 from tilework.ops.gemm.common.packing import packed_product
 from tilework.ops.gemm.common.steps import block_scales, load_b, step_range
-from tilework.ops.gemm.defaults import choose_gemm_policy
 from tilework.ops.gemm.plan import product_launches
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product, Term
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
-from tilework.runtime.operator import Operator
-from tilework.runtime.problem import Problem, result
 from tilework.runtime.sizes import CPU_PIECE, ceil_div, clamp, power_of_two
 from tilework.tile.window import Matrix, addresses, matrix
 
@@ -34,24 +31,6 @@ from tilework.tile.window import Matrix, addresses, matrix
 # would leave more SMs idle.
 SLICE_BYTES = 2**28
 _TILE, _LONGEST_STEP = 4096, 128  # weights that a block expands, 32 a thread, and the inputs among them
-
-
-@dataclass(frozen=True)
-class FrozenProblem(Problem):
-    rows: Buffer  # [rows, outputs]. Those after the last expert's get no result
-    projection: Projection  # only its weight, smoothing and order count
-    ends: Buffer  # int32 [experts]
-    out_dtype: torch.dtype
-
-    def results(self) -> tuple[Buffer, ...]:
-        return (result(0, (self.rows.shape[0], self.projection.weight.shape[2]), self.out_dtype),)
-
-    def product(self, experts: int) -> Product:
-        shape = experts, *self.projection.weight.shape[1:]
-        expanded = Buffer.dense("expanded weights", shape, self.rows.dtype)
-        return Product(
-            "dgrad", self.rows.shape[0], Term.of(self.rows), expanded, Term.of(self.outputs[0]), grouped=True
-        )
 
 
 @triton.jit
@@ -123,39 +102,32 @@ def _some(projection: Projection, first: int, count: int) -> Projection:
     )
 
 
-def _choose(problem: FrozenProblem, gpu: Gpu) -> GemmPolicy:
-    return replace(choose_gemm_policy(problem.product(problem.ends.numel), gpu), overlap=False)
-
-
-def _launches(problem: FrozenProblem, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
-    experts, expert_bytes = problem.ends.numel, problem.product(1).b.nbytes
+def frozen_launches(
+    product: Product, projection: Projection, ends: Buffer, policy: GemmPolicy, gpu: Gpu
+) -> Iterator[Launch]:
+    """`product.b` stands for all experts' expanded weights. The table lists all tiles, before and after."""
+    experts, expert_bytes = product.groups, product.b.select(0).nbytes
     slices = ceil_div(experts, max(SLICE_BYTES // max(expert_bytes, 1), 1))
     for first in range(0, experts, at_once := ceil_div(experts, slices)):
-        product = problem.product(count := min(at_once, experts - first))
-        if expert_bytes:
-            yield _expanding(_some(problem.projection, first, count), product.b, gpu)
-        yield from table_launches(product, problem.ends, policy.tile_m, gpu, first)
-        yield from product_launches(product, policy, gpu)
+        some = replace(product, b=product.b.select(0, min(at_once, experts - first)))
+        if product.extension:
+            more = product.extension
+            some = replace(some, extension=replace(more, b=more.b.select(first, some.groups)))
+        yield _expanding(_some(projection, first, some.groups), some.b, gpu)
+        if slices > 1:
+            yield from table_launches(some, ends, policy.tile_m, gpu, first)
+        yield from product_launches(some, policy, gpu)
+    if slices > 1:
+        yield from table_launches(product, ends, policy.tile_m, gpu, 0)
 
 
-def _on_cpu(
-    out: Sequence[torch.Tensor],
-    rows: torch.Tensor,
-    projection: Projection,
-    ends: torch.Tensor,
-    out_dtype: torch.dtype,
-) -> None:
-    (_, outputs, inputs), (weight, _, smooth, order, _) = projection.weight.shape, projection
-    first, step = 0, max(1, CPU_PIECE // max(inputs, 1))
-    out[0].zero_()
-    for expert, end in enumerate(ends.tolist()):
-        own, total = weight.select(expert), torch.zeros(end - first, inputs)
-        for some in (slice(each, each + step) for each in range(0, outputs if end > first else 0, step)):
-            total.addmm_(rows[first:end, some].float(), own.kind.decode(own, torch.float32, some))
-        if smooth is not None:
-            total *= smooth[expert] if projection.smooths_by_expert else smooth
-        out[0][first:end, slice(None) if order is None else order[expert].long()] = total.to(out_dtype)
-        first = end
-
-
-through_frozen = Operator("through_frozen", FrozenProblem, GemmPolicy, _choose, _launches, _on_cpu)
+def through_frozen_on_cpu(rows: torch.Tensor, projection: Projection, expert: int) -> torch.Tensor:
+    """In float32."""
+    weight, _, smooth, order, _ = projection
+    own, (_, outputs, inputs) = weight.select(expert), weight.shape
+    total, step = torch.zeros(len(rows), inputs, dtype=torch.float32), max(1, CPU_PIECE // max(inputs, 1))
+    for some in (slice(first, first + step) for first in range(0, outputs, step)):
+        total.addmm_(rows[:, some].float(), own.kind.decode(own, torch.float32, some))
+    if smooth is not None:
+        total *= smooth[expert] if projection.smooths_by_expert else smooth
+    return total if order is None else torch.zeros_like(total).index_copy_(1, order[expert].long(), total)

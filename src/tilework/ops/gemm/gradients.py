@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tilework.formats import Packed
-from tilework.ops.gemm.outer import grouped_outer, padded_groups, take_rows
+from tilework.ops.gemm.outer import grouped_outer
 from tilework.pointwise import one_result
 from tilework.runtime.checks import FLOATS
 from tilework.runtime.gradients import Backward
@@ -46,12 +46,11 @@ def gemm_gradients(call: Backward) -> dict[str, Any] | str:
         return rerun(program.text, dtype)
 
     @functools.cache
-    def groups() -> tuple[torch.Tensor, torch.Tensor]:
-        return padded_groups(offsets, a.shape[0])
+    def ends() -> torch.Tensor:
+        return offsets.clamp(0, a.shape[0]).cummax(0).values.int()
 
     def outer(left: torch.Tensor, right: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        rows, ends = groups()
-        return grouped_outer(take_rows(left, rows), take_rows(right, rows), ends, like)
+        return grouped_outer(left, right, ends(), like)
 
     def of_operand(place: int, operand: torch.Tensor) -> torch.Tensor:
         gradient = of_argument(parts + place, torch.float32)

@@ -1,53 +1,60 @@
 """wgrad, the product whose groups divide K: `a[rows].T @ b[rows]` for each group's rows.
 
-Each group is padded with zero rows to whole steps of K. A tile then differs from a dense one only in its
-range of steps, so the pipelines need no change. One block sums each element in order, so it is deterministic.
+The rows are read where they lie, or gathered by route. One block sums each element in order, so it is
+deterministic.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 
 from tilework.ops.gemm.defaults import choose_gemm_policy, tile_height
 from tilework.ops.gemm.plan import product_launches
 from tilework.ops.gemm.policy import GemmPolicy
-from tilework.ops.gemm.product import Product, Term
+from tilework.ops.gemm.product import Product, Ranges, Term
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch
 from tilework.runtime.limits import check_count
 from tilework.runtime.operator import Operator
 from tilework.runtime.problem import Problem, result
+from tilework.runtime.sizes import power_of_two
 
-STEP = 64  # rows: the longest step of K of any pipeline in 16 bits
+_STEP = 64  # rows. A group's last step is partly empty, so longer ones would waste more
 
 
 def grouped_outer(
     a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor, like: torch.Tensor, policy: GemmPolicy | None = None
 ) -> torch.Tensor:
-    """[groups, a's columns, b's columns], in the dtype and memory order of `like`. `ends` are whole steps."""
-    if like.ndim == 3 and like.stride(1) == 1 and like.stride(2) != 1:
+    """[groups, a's columns, b's columns], in the dtype and memory order of `like`. `ends` ascend."""
+    if is_transposed(like):
         return _OUTER(b, a, ends, like.dtype, policy=policy)[0].mT
     return _OUTER(a, b, ends, like.dtype, policy=policy)[0]
 
 
-def take_rows(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """Gather `rows`. The index one past the end gives a row of zeros, for padding."""
-    return F.pad(matrix, (0, 0, 0, 1)).index_select(0, rows)
+def is_transposed(stack: torch.Tensor | Buffer) -> bool:
+    strides = stack.strides if isinstance(stack, Buffer) else stack.stride()
+    return len(strides) == 3 and strides[1] == 1 and strides[2] != 1
 
 
-def padded_groups(offsets: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For `grouped_gemm`'s offsets: the rows to take so that each group is whole steps, and their ends."""
-    ends = offsets.clamp(0, rows).cummax(0).values
-    starts = F.pad(ends[:-1], (1, 0))
-    lengths = (ends - starts + STEP - 1) // STEP * STEP
-    padded_ends = lengths.cumsum(0, dtype=torch.int32)
-    places = torch.arange((rows // STEP + len(offsets)) * STEP, dtype=torch.int32, device=offsets.device)
-    group = torch.searchsorted(padded_ends, places, right=True).clamp(max=len(offsets) - 1)
-    sources = places + (starts - padded_ends + lengths)[group]
-    return torch.where(sources < ends[group], sources, rows), padded_ends
+def outer_product(
+    name: str, a: Term, b: Term, out: Buffer, ends: Buffer, routes: Buffer | None = None
+) -> Product:
+    """`a` and `b` hold a row for each place of K, or gather one through `routes`. `out` is dense."""
+    rows, k = out.shape[0] * out.shape[1], (routes or a.buffer.permute(1, 2)).shape[0]
+    left, right = (each.buffer.view((1, k, each.buffer.shape[2]), each.buffer.strides) for each in (a, b))
+    stacked = Term.of(out.view((rows, out.shape[2]), out.strides[1:]))
+    ranges = Ranges(ends, routes if a.gather or b.gather else None, a.gather, b.gather)
+    return Product(name, rows, Term(left.mT), right, stacked, ranges=ranges)
+
+
+def choose_outer_policy(product: Product, gpu: Gpu) -> GemmPolicy:
+    # K follows the token count. Rounding it keeps size classes wide.
+    b = product.b.view((1, power_of_two(product.k), product.columns), product.b.strides)
+    product = replace(product, b=b)
+    policy = choose_gemm_policy(product, gpu, tile_height(product, gpu, product.rows_in_a, 1))
+    return replace(policy, tile_k=min(policy.tile_k, _STEP), overlap=False)
 
 
 @dataclass(frozen=True)
@@ -65,23 +72,14 @@ class OuterProblem(Problem):
 
     @property
     def product(self) -> Product:
-        out = self.outputs[0]
-        rows = out.shape[0] * out.shape[1]
-        stacked = Term.of(out.view((rows, out.shape[2]), out.strides[1:]))
-        return Product("outer", rows, Term.of(self.a.mT), self.b.unsqueeze(0), stacked, k_ends=self.ends)
+        return outer_product("outer", Term.of(self.a), Term.of(self.b), self.outputs[0], self.ends)
 
 
 def _choose(problem: OuterProblem, gpu: Gpu) -> GemmPolicy:
-    product = problem.product
-    policy = choose_gemm_policy(product, gpu, tile_height(product, gpu, product.rows_in_a, 1))
-    return replace(policy, tile_k=min(policy.tile_k, STEP))
+    return choose_outer_policy(problem.product, gpu)
 
 
 def _launches(problem: OuterProblem, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:
-    if policy.tile_k > STEP or policy.split_k > 1 or policy.pipeline == "tma":
-        raise ValueError(
-            f"policy must have tile_k of at most {STEP}, no split_k, and another pipeline than tma."
-        )
     return product_launches(problem.product, policy, gpu)
 
 

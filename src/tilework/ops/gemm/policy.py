@@ -32,6 +32,9 @@ class Backend(Protocol):
     def quantizes(self, product: Product, policy: "GemmPolicy", work: Quantization) -> bool:
         """Whether its epilogue can do `work`, which quantises the product's result."""
 
+    def extends(self, product: Product, policy: "GemmPolicy", more: Product) -> bool:
+        """Whether it can take `more` as the product's `extension`."""
+
     def choose(self, product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> "GemmPolicy | None":
         """Pick a pipeline and tiles, given the `settled` fields. None defers to the next back end."""
 
@@ -110,6 +113,8 @@ class GemmPolicy(Policy):
                 "policy asks for atomic split-K, but the epilogue is not linear in the accumulator, "
                 "so it cannot be applied to each partial sum; use atomic=False."
             )
+        if self.split_k > 1 and (product.ranges or product.sink):
+            raise ValueError("policy asks for split-K, which the layer's gradients lack; use split_k=1.")
         if self.overlap and not gpu.overlaps_launches:
             raise ValueError(f"policy asks for overlap, which {gpu.name} lacks; use overlap=False.")
         self.backend.check(self, product, gpu)

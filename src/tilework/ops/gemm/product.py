@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 
 from tilework.formats import Decoding, Packed
 from tilework.ops.quant.problem import Quantization, groups_in
@@ -43,6 +44,16 @@ class Upcoming:
     bytes_in_group: int  # how much of that share to prefetch
 
 
+class Ranges(NamedTuple):
+    """For wgrad, where groups divide K instead of the rows. a and b then both have K as their slow axis."""
+
+    ends: Buffer  # int32 [groups]: where each group's share of K ends. They ascend
+    routes: Buffer | None = None
+    # Place p of K is place `routes[p] // gather` in that factor. With None it is place p.
+    a_gather: tl.constexpr = None
+    b_gather: tl.constexpr = None
+
+
 @dataclass(frozen=True)
 class Product:
     """out = function(a @ decode(b[group]) * scales + biases, *operands)
@@ -66,8 +77,10 @@ class Product:
     grouped: bool = False  # whether a tile table, filled by an earlier launch, assigns rows to groups
     routes: Buffer | None = None
     row_groups: Buffer | None = None  # replaces the table: each row is a tile, in the group named here
-    # For wgrad, groups divide K instead of the rows, and end at these offsets. out stacks their results.
-    k_ends: Buffer | None = None
+    ranges: Ranges | None = None  # out stacks the results of their groups
+    # A record of where `function(sink, window, arguments)` stores results of its own. The product is then not
+    # gated, and out is never written: it describes the sums.
+    sink: Any = None
     upcoming: Upcoming | None = None
     kept: Term | None = None  # where to save the function's arguments, side by side, for a backward pass
     a_blocks: BlockScale | None = None
@@ -75,7 +88,8 @@ class Product:
     decode: Decoding | None = None  # from b's codes to a's dtype
     quantization: Quantization | None = None  # the launch that quantises a before this product
     widened: torch.dtype | None = None  # what a's codes become again, to meet a decoded b
-    earlier: tuple["Product", ...] = ()  # those that make one of its biases, for the planner to launch first
+    earlier: tuple["Product", ...] = ()  # for the planner to launch first. The last makes the last bias
+    extension: "Product | None" = None  # one of the same shape, whose K follows this one's in the same sums
     quantized_out: Quantization | None = None  # the next product's, if this one's epilogue does it
 
     def times(self, weight: Packed, smooth: Buffer | None = None) -> "Product":
@@ -117,7 +131,7 @@ class Product:
 
     @property
     def rows_in_a(self) -> int:
-        return self.rows if self.k_ends is None else self.rows // self.k_ends.numel
+        return self.rows if self.ranges is None else self.rows // self.ranges.ends.numel
 
     @property
     def k(self) -> int:

@@ -58,6 +58,7 @@ class Factors(NamedTuple):
     widened: tl.constexpr = None  # as in Product
     ragged_block: tl.constexpr = 0  # the K of a block of scales, if that is not a whole number of steps
     capability: tl.constexpr = 0  # as in Gpu
+    extra_steps: tl.constexpr = 0  # of `Product.extension`
 
 
 class Extent(NamedTuple):
@@ -70,8 +71,9 @@ class Extent(NamedTuple):
     routes: Buffer | None = None
     row_groups: Buffer | None = None
     groups: int | None = None  # with `row_groups`: a row that names any other is skipped
-    depth_ends: Buffer | None = None  # `Product.k_ends`. With these, `rows` are those of one group
+    ranges: Any = None  # as in Product. With these, `rows` are those of one group
     pairing: str = "none"
+    has_ranges: bool = False  # Triton 3.6 cannot ask whether a tuple that holds None is None
 
 
 class Fusion(NamedTuple):
@@ -91,6 +93,8 @@ class Fusion(NamedTuple):
     column_major: bool = False  # of out
     keeps: bool = False
     fetches_first: bool = False  # the operands are loaded before the pipeline runs
+    sink: Any = None  # as in Product
+    has_sink: bool = False
     # With `narrowed`, results are rounded to that dtype and then quantised: out takes the codes, and
     # `out_scales` a scale for each row of a slice.
     out_scales: Any = None  # an Operand

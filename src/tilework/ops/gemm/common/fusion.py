@@ -40,8 +40,8 @@ def fetch(fusion: Fusion, window: Window) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def finish(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tuple) -> tl.tensor:
-    """Scale, bias, apply the function and narrow, once, to the output's type."""
+def arguments_of(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tuple) -> tl.tuple:
+    """The function's arguments: each part with its scales and biases, and then the operands."""
     per_part: tl.constexpr = fusion.scales + fusion.biases
     arguments: tl.tuple = ()
     for part in tl.static_range(len(parts)):
@@ -56,7 +56,13 @@ def finish(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tuple) ->
         arguments += (value if fusion.function is None else value.to(tl.float32),)
     for place in tl.static_range(len(parts) * per_part, len(values) - (1 if fusion.adds else 0)):
         arguments += (_widened(values[place]),)
+    return arguments
 
+
+@triton.jit
+def finish(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tuple) -> tl.tensor:
+    """Scale, bias, apply the function and narrow, once, to the output's type."""
+    arguments = arguments_of(fusion, window, parts, values)
     result = arguments[0] if fusion.function is None else fusion.function(*arguments)
     if fusion.adds:
         result += _widened(values[len(values) - 1])

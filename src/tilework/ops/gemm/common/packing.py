@@ -50,15 +50,12 @@ def wrapped_store(name: str, signature_and_body: str, **called: Any) -> Any:
 
 def _factors(product: Product, policy: GemmPolicy, gpu: Gpu) -> Factors:
     group_stride, k_stride, column_stride = product.b.strides
-    a = _whole_operand(product.a)
-    if product.k_ends is not None:  # every group reads the same rows of a, so undo its offset in out
-        a = a._replace(group_stride=-product.rows_in_a * product.a.buffer.strides[1])
     ragged_block = product.k_block if product.k_block and product.k_block % policy.tile_k else 0
     return Factors(
-        a=a,
+        a=_whole_operand(product.a),
         b=Operand(product.b, k_stride, column_stride, group_stride if product.grouped else 0, None, None),
-        depth=product.k,
-        whole_steps=product.k % policy.tile_k == 0 and not ragged_block,
+        depth=Varying(product.k) if product.ranges else product.k,
+        whole_steps=not product.ranges and product.k % policy.tile_k == 0 and not ragged_block,
         a_blocks=_blocks(product.a_blocks, product, policy),
         b_blocks=_blocks(product.b_blocks, product, policy),
         fast_sums=policy.fast_sums,
@@ -70,6 +67,7 @@ def _factors(product: Product, policy: GemmPolicy, gpu: Gpu) -> Factors:
         widened=product.widened and getattr(tl, dtype_name(product.widened)),
         ragged_block=ragged_block,
         capability=gpu.capability,
+        extra_steps=ceil_div(product.extension.k, policy.tile_k) if product.extension else 0,
     )
 
 
@@ -103,9 +101,9 @@ def _extent(product: Product, policy: GemmPolicy) -> Extent:
     if product.grouped:
         table = tile_table(rows, product.groups, policy.tile_m)
         return extent._replace(row_tiles=Varying(table.entries.shape[0]), table=table, routes=product.routes)
-    if product.k_ends is not None:
-        stacked = Varying(tiles * product.k_ends.numel)
-        return extent._replace(rows=rows, row_tiles=stacked, depth_ends=product.k_ends)
+    if product.ranges is not None:
+        stacked = Varying(tiles * product.ranges.ends.numel)
+        return extent._replace(rows=rows, row_tiles=stacked, ranges=product.ranges, has_ranges=True)
     # An access that runs down a column is vectorised only if the compiler knows what divides the row count.
     runs_down = is_column_major(product.a.buffer) or is_column_major(product.out.buffer)
     return extent._replace(rows=rows) if runs_down else extent
@@ -120,9 +118,13 @@ def _tiling(product: Product, policy: GemmPolicy) -> Tiling:
         width=width,
         band=policy.band,
         splits=policy.split_k,
-        slice_width=min(width, _SLICE_BYTES // product.out.buffer.dtype.itemsize),
+        slice_width=slice_width(product, policy),
         accumulator=tl.int32 if product.accumulator_dtype == torch.int32 else tl.float32,
     )
+
+
+def slice_width(product: Product, policy: GemmPolicy) -> int:
+    return min(policy.tile_n // product.parts, _SLICE_BYTES // product.out.buffer.dtype.itemsize)
 
 
 def _fusion(product: Product, policy: GemmPolicy) -> Fusion:
@@ -141,6 +143,8 @@ def _fusion(product: Product, policy: GemmPolicy) -> Fusion:
         atomic=policy.adds_atomically,
         column_major=is_column_major(product.out.buffer),
         keeps=product.kept is not None,
+        sink=product.sink,
+        has_sink=product.sink is not None,
         **_quantizer(product),
     )
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilework.ops.gemm.common.arguments import Extent, Factors, Operand, Tile, Tiling, Window
+from tilework.ops.gemm.product import Ranges
 from tilework.tile.table import read_tile
 from tilework.tile.window import addresses_in
 
@@ -25,7 +26,7 @@ def find_tile(
         named = tl.load(extent.row_groups + row_tile)
         exists = (named >= 0) & (named < extent.groups)
         group, first_row, end_row = tl.where(exists, named, 0).to(tl.int32), row_tile, row_tile + exists
-    elif extent.depth_ends is not None:
+    elif extent.has_ranges:
         in_group = tl.cdiv(extent.rows, tiling.rows)
         group = row_tile // in_group
         first_row = group * extent.rows + row_tile % in_group * tiling.rows
@@ -41,12 +42,30 @@ def find_tile(
     else:
         steps = tl.cdiv(factors.depth, factors.ragged_block) * tl.cdiv(factors.ragged_block, tiling.depth)
     first_step, end_step = 0, steps
-    if extent.depth_ends is not None:
-        first_step = tl.load(extent.depth_ends + group - 1, group > 0, other=0) // tiling.depth
-        end_step = tl.load(extent.depth_ends + group) // tiling.depth
+    if factors.extra_steps > 0:
+        end_step += factors.extra_steps
+    if extent.has_ranges:
+        first, end = range_of(extent.ranges, group)
+        end_step = tl.cdiv(end - first, tiling.depth)
     elif tiling.splits > 1:
         first_step, end_step = split * steps // tiling.splits, (split + 1) * steps // tiling.splits
     return Tile(group, first_row, end_row, column_tile * tiling.width, split, first_step, end_step)
+
+
+@triton.jit
+def range_of(ranges: Ranges, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where a group's share of K starts and ends."""
+    return tl.load(ranges.ends + group - 1, group > 0, other=0), tl.load(ranges.ends + group)
+
+
+@triton.jit
+def routes_at(ranges: Ranges, ks: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return ks if ranges.routes is None else tl.load(ranges.routes + ks, ks < end, other=0)
+
+
+@triton.jit
+def gathered(ks: tl.tensor, routes: tl.tensor, GATHER: tl.constexpr) -> tl.tensor:
+    return ks if GATHER is None else routes // GATHER
 
 
 @triton.jit

@@ -29,7 +29,7 @@ def tma_can_load_b(product: Product) -> bool:
     starts_aligned = (product.k_block or 0) * product.b.dtype.itemsize % (
         VECTOR_BYTES * product.codes_in_byte
     ) == 0
-    return not product.k_ends and starts_aligned and is_mappable(b_by_halves(product))
+    return not product.ranges and starts_aligned and is_mappable(b_by_halves(product))
 
 
 def a_in_memory_order(product: Product) -> Buffer:
@@ -50,8 +50,8 @@ def mappable_out(product: Product) -> Buffer | None:
     whole_vectors = view.shape[1] * view.dtype.itemsize % VECTOR_BYTES == 0
     # A box must also start on 16 bytes, which a group's first row need not do in a column.
     starts_aligned = not (product.grouped and is_column_major(out))
-    fits = product.out.gather is None and whole_vectors and starts_aligned and is_mappable(view)
-    return view if fits else None
+    fits = whole_vectors and starts_aligned and is_mappable(view)
+    return view if fits and product.out.gather is None and not product.sink else None
 
 
 def _in_memory_order(matrices: Buffer) -> Buffer:

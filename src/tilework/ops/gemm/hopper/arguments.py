@@ -38,7 +38,7 @@ class Staging(NamedTuple):
     consumer_registers: tl.constexpr
     copies_scales: bool  # the producer brings block scales. Otherwise the consumers load them
     fetches_early: bool  # the first slice's operands are loaded before a promoted K loop
-    gathers: bool  # a arrives by cp.async, not by TMA
+    gathers: bool  # a factor arrives by cp.async, not by TMA
     promotes: bool  # each step's fp8 sum is added to fp32 registers
 
 

@@ -66,6 +66,16 @@ def quantizes(product: Product, policy: GemmPolicy, work: Quantization) -> bool:
     return product.columns % 128 == 0 and policy.tile_n >= 128 * product.parts
 
 
+def extends(product: Product, policy: GemmPolicy, more: Product) -> bool:
+    """Its steps use the same stages, so its factors must lie as the product's do."""
+    views = tensor_maps.a_in_memory_order(more), tensor_maps.b_in_memory_order(more)
+    lies_alike = is_column_major(more.b) == is_column_major(product.b) and not is_column_major(
+        product.a.buffer
+    )
+    is_plain = policy.pipeline == "hopper" and more.dtype == product.dtype and not product.scales
+    return is_plain and lies_alike and all(map(is_mappable, views))
+
+
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     a, b = product.a.buffer, product.b
     if not gpu.is_hopper:
@@ -81,6 +91,8 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     views = tensor_maps.a_in_memory_order(product), tensor_maps.b_in_memory_order(product)
     if not all(map(is_mappable, views)):
         return "the rows or columns of a and b are not all contiguous and on 16-byte boundaries"
+    if product.ranges and not _has_whole_vectors(product):
+        return "a weight's gradient needs rows of whole 16-byte vectors"
     if product.dtype.itemsize == 1 and (is_column_major(a) or not is_column_major(b)):
         return "in 8 bits it needs a row-major a and a column-major b"
     # A TMA box starts on 16 bytes, and cp.async copies gathered rows 16 bytes at a time.
@@ -91,6 +103,11 @@ def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
     if product.a.gather is not None and product.k_bytes % VECTOR_BYTES:
         return "gathered rows are not a multiple of 16 bytes long"
     return None
+
+
+def _has_whole_vectors(product: Product) -> bool:
+    are_rows = is_column_major(product.a.buffer) and not is_column_major(product.b)
+    return are_rows and product.rows_in_a % 8 == product.columns % 8 == 0
 
 
 def _has_whole_blocks(product: Product) -> bool:
@@ -124,6 +141,8 @@ def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolic
     # Triton has no int8 wgmma of 256 columns, so wide int8 tiles gain too little when b is narrow.
     is_slim_int8 = product.grouped and product.dtype == torch.int8 and product.b.shape[2] <= 512
     tile_n = 128 if product.k_bytes <= 512 or product.has_few_rows or is_slim_int8 else 256
+    if product.ranges and product.columns <= 128:
+        tile_n = 128
     if product.k_block and product.parts == 2:
         tile_n = 256  # which makes a whole group of the result
     tile_k = _STEP_BYTES // product.dtype.itemsize
@@ -134,6 +153,10 @@ def _wins(product: Product, gpu: Gpu) -> bool:
     """A persistent block overlaps the next tile's loads with an epilogue, so it needs many full tiles."""
     if product.tiles(128, 256) < 3 * gpu.processors // 4:
         return False
+    if product.ranges:  # an adapter's or a bias's gradient would fill little of a tile
+        return min(product.rows_in_a, product.columns) >= 128
+    if product.earlier:  # it can take an adapter as a step of K
+        return True
     if not product.grouped or product.dtype.itemsize == 1 or not tensor_maps.tma_can_load_b(product):
         return True
     # In 16 bits, plain Triton is as good where a long K hides the epilogue, and where groups just overflow a

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from tilework.ops.gemm.common.arguments import Extent, Fusion, Tile, Tiling, Window
-from tilework.ops.gemm.common.fusion import finish, load_operand, store
+from tilework.ops.gemm.common.fusion import arguments_of, finish, load_operand, store
 from tilework.ops.gemm.common.partitioner import locate, move_window, open_window
 from tilework.ops.gemm.hopper import releases
 from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Staging
@@ -47,7 +47,7 @@ def fetch_slice(
     """`own` and `wide` are the first slice, in wgmma's layout and in one of 16 bytes to a thread."""
     values: tl.tuple = ()
     for place in gl.static_range(fusion.operand_count):
-        window = move_window(wide if staging.shuffled[place] else own, extent, right)
+        window = move_window(wide if staging.shuffled[place] or fusion.has_sink else own, extent, right)
         values += (load_operand(fusion.operands[place], window),)
     return values
 
@@ -61,6 +61,13 @@ def finish_slice(
         value = fetched[place]
         values += (gl.convert_layout(value, parts[0].type.layout) if staging.shuffled[place] else value,)
     return finish(fusion, own, parts, values)
+
+
+@gluon.jit
+def sink_slice(fusion: Fusion, wide: Window, sums: tl.tensor, fetched: tl.tuple, staging: Staging) -> None:
+    """With several operands and results, shuffling the sums once is cheaper than shuffling each of those."""
+    parts = (gl.convert_layout(sums, staging.store_layout),)
+    fusion.function(fusion.sink, wide, arguments_of(fusion, wide, parts, fetched))
 
 
 @gluon.jit

@@ -12,9 +12,15 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from tilework.ops.gemm.common.arguments import Extent, Factors, Fusion, Tile, Tiling
 from tilework.ops.gemm.common.fusion import slices_of_parts, unpair
 from tilework.ops.gemm.common.partitioner import find_tile, move_window
-from tilework.ops.gemm.hopper import pipeline
+from tilework.ops.gemm.hopper import outer, pipeline
 from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Ring, Staging
-from tilework.ops.gemm.hopper.epilogue import fetch_slice, finish_slice, slice_window, warm_operands
+from tilework.ops.gemm.hopper.epilogue import (
+    fetch_slice,
+    finish_slice,
+    sink_slice,
+    slice_window,
+    warm_operands,
+)
 from tilework.ops.gemm.hopper.pipeline import steps_of
 from tilework.tile.order import await_previous_kernel
 
@@ -26,6 +32,8 @@ def hopper_kernel(
     fusion: Fusion,
     a_map: tl.tensor_descriptor,
     b_map: tl.tensor_descriptor,
+    extra_a_map: tl.tensor_descriptor,
+    extra_b_map: tl.tensor_descriptor,
     out_map: tl.tensor_descriptor,
     tiling: Tiling,
     staging: Staging,
@@ -40,7 +48,21 @@ def hopper_kernel(
             [
                 (_consume, (ring, row_tiles, factors, extent, fusion, out_map, tiling, staging, STORE, 0)),
                 (_consume, (ring, row_tiles, factors, extent, fusion, out_map, tiling, staging, STORE, 1)),
-                (_produce, (ring, row_tiles, factors, extent, a_map, b_map, tiling, staging)),
+                (
+                    _produce,
+                    (
+                        ring,
+                        row_tiles,
+                        factors,
+                        extent,
+                        a_map,
+                        b_map,
+                        extra_a_map,
+                        extra_b_map,
+                        tiling,
+                        staging,
+                    ),
+                ),
             ],
             [GROUP_WARPS, staging.producer_warps],
             [staging.consumer_registers, staging.producer_registers],
@@ -55,6 +77,8 @@ def _produce(
     extent: Extent,
     a_map: tl.tensor_descriptor,
     b_map: tl.tensor_descriptor,
+    extra_a_map: tl.tensor_descriptor,
+    extra_b_map: tl.tensor_descriptor,
     tiling: Tiling,
     staging: Staging,
 ) -> None:
@@ -64,8 +88,14 @@ def _produce(
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
         tile = upcoming  # looked up one tile ahead, to hide the latency of reading the table
         upcoming = find_tile(min(index + gl.num_programs(0), tiles - 1), row_tiles, factors, extent, tiling)
-        pipeline.load_tile(ring, taken, factors, extent, tile, a_map, b_map, tiling, staging)
+        if not extent.has_ranges:
+            pipeline.load_tile(ring, taken, factors, extent, tile, a_map, b_map, tiling, staging)
+        else:
+            outer.load_tile(ring, taken, factors, extent, tile, a_map, b_map, tiling, staging)
         taken += steps_of(tile)
+        for step in gl.static_range(factors.extra_steps):
+            place, k = taken - factors.extra_steps + step, step * tiling.depth
+            pipeline.load_extra(ring, place, extent, tile, k, extra_a_map, extra_b_map, tiling, staging)
 
 
 @gluon.jit
@@ -142,10 +172,13 @@ def _compute(
         fetched = upcoming
         if place + 1 < len(slices):
             upcoming = fetch_slice(fusion, extent, own, wide, right + tiling.slice_width, staging)
-        result = finish_slice(fusion, move_window(own, extent, right), slices[place], fetched, staging)
         own_slice, wide_slice = move_window(own, extent, right), move_window(wide, extent, right)
-        column, slot = tile.first_column + right, slots.index(place % staging.out_slots)
-        STORE(result, fusion, tile, own_slice, wide_slice, column, slot, out_map, staging)
+        if fusion.has_sink:
+            sink_slice(fusion, wide_slice, slices[place][0], fetched, staging)
+        else:
+            result = finish_slice(fusion, own_slice, slices[place], fetched, staging)
+            column, slot = tile.first_column + right, slots.index(place % staging.out_slots)
+            STORE(result, fusion, tile, own_slice, wide_slice, column, slot, out_map, staging)
 
 
 @gluon.jit

@@ -25,7 +25,9 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
     work = product.quantized_out
     out_view = tensor_maps.mappable_out(product) if policy.epilogue == "cshuffle" and not work else None
     dtype, out = product.dtype, product.out.buffer
-    gathers = product.a.gather is not None
+    ranges, more = product.ranges, product.extension
+    a_gather, b_gather = (ranges.a_gather, ranges.b_gather) if ranges else (product.a.gather, None)
+    gathers = a_gather is not None or ranges is not None
     a = _box(_ROWS, tiling.depth, dtype, is_column_major(product.a.buffer))
     b = _box(tiling.depth, tiling.columns, dtype, is_column_major(product.b))
     staged = _box(_ROWS, tiling.slice_width, (work.x if work else out).dtype, is_column_major(out))
@@ -43,8 +45,11 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
     columns = PROMOTED_COLUMNS.value if promotes or dtype == torch.int8 else tiling.columns
     wgmma_shape = [16, columns, 32 // dtype.itemsize]  # M, N and K, for one warp
     return {
-        "a_map": None if gathers else TensorMap(a_view, (a.rows, a.columns), a.layout),
-        "b_map": TensorMap(b_view, half_b, _swizzled(dtype, rank=3)),
+        "a_map": None if a_gather else TensorMap(a_view, (a.rows, a.columns), a.layout),
+        "b_map": None if b_gather else TensorMap(b_view, half_b, _swizzled(dtype, rank=3)),
+        "extra_a_map": more and TensorMap(tensor_maps.a_in_memory_order(more), (a.rows, a.columns), a.layout),
+        "extra_b_map": more
+        and TensorMap(tensor_maps.b_in_memory_order(more), half_b, _swizzled(dtype, rank=3)),
         "out_map": out_view and TensorMap(out_view, (staged.rows, staged.columns), staged.layout),
         "staging": Staging(
             a=a,
@@ -54,8 +59,8 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
             out_slots=2 if two_slots else 1,
             shuffled=shuffled,
             accumulator_layout=gl.NVMMADistributedLayout([3, 0], [_WARPS, 1], wgmma_shape),
-            gather_layout=_in_vectors(a, dtype),
-            store_layout=_in_vectors(staged, out.dtype),
+            gather_layout=_in_vectors(a._replace(transposed=False), dtype),
+            store_layout=_in_vectors(staged, dtype if product.sink else out.dtype),
             producer_warps=_WARPS if gathers or copies_scales else 1,
             # The three warpgroups' registers a thread add up to 504. Gathering holds eight row addresses.
             producer_registers=56 if gathers else 40,

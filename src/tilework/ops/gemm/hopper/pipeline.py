@@ -62,19 +62,18 @@ def load_tile(
         windows = (open_window(extent, tile, rows, ks), open_window(extent, tile, rows + CONSUMER_ROWS, ks))
     if staging.copies_scales:
         sources = scales.locate_for_producer(factors, extent, tile, tiling)
-    first_row = tile.first_row if extent.depth_ends is None else tile.first_row - tile.group * extent.rows
     copied: gl.constexpr = (tiling.columns + (tiling.rows if factors.a.gather is None else 0)) * tiling.depth
 
-    for step in range(steps_of(tile)):
+    for step in range(steps_of(tile) - factors.extra_steps):
         stage = (taken + step) % staging.stages
         ready = ring.ready.index(stage)
         mbarrier.wait(ring.free.index(stage), (taken + step) // staging.stages & 1 ^ 1)
         mbarrier.expect(ready, copied * (b_map.dtype.primitive_bitwidth // 8))
         k = (tile.first_step + step) * tiling.depth
-        _load_b(ring, stage, extent, tile, k, b_map, tiling, staging)
+        load_b(ring, stage, extent, tile, k, b_map, tiling, staging)
         for half in gl.static_range(2):
             target = ring.a.index(2 * stage + half)
-            row = first_row + half * CONSUMER_ROWS
+            row = tile.first_row + half * CONSUMER_ROWS
             if factors.a.gather is not None:
                 _gather_a(target, factors, windows[half], ks[None, :], k)
             elif staging.a.transposed:
@@ -88,6 +87,33 @@ def load_tile(
 
 
 @gluon.jit
+def load_extra(
+    ring: Ring,
+    step: tl.tensor,
+    extent: Extent,
+    tile: Tile,
+    k: tl.tensor,
+    a_map: tl.tensor_descriptor,
+    b_map: tl.tensor_descriptor,
+    tiling: Tiling,
+    staging: Staging,
+) -> None:
+    """A step of the product's extension. TMA fills it up with zeros."""
+    stage = step % staging.stages
+    ready = ring.ready.index(stage)
+    mbarrier.wait(ring.free.index(stage), step // staging.stages & 1 ^ 1)
+    mbarrier.expect(
+        ready, (tiling.rows + tiling.columns) * tiling.depth * (b_map.dtype.primitive_bitwidth // 8)
+    )
+    load_b(ring, stage, extent, tile, k, b_map, tiling, staging)
+    for half in gl.static_range(2):
+        corner = tile.first_row + half * CONSUMER_ROWS, k
+        releases.tma_load(a_map, corner, ready, ring.a.index(2 * stage + half))
+    if staging.gathers:
+        async_copy.mbarrier_arrive(ready, increment_count=False)
+
+
+@gluon.jit
 def _gather_a(target: tl.tensor, factors: Factors, window: Window, ks: tl.tensor, first: tl.tensor) -> None:
     """Hopper's TMA cannot gather rows, so the producer's threads do, with cp.async."""
     live = window.live_rows
@@ -97,7 +123,7 @@ def _gather_a(target: tl.tensor, factors: Factors, window: Window, ks: tl.tensor
 
 
 @gluon.jit
-def _load_b(
+def load_b(
     ring: Ring,
     stage: tl.tensor,
     extent: Extent,
@@ -113,7 +139,7 @@ def _load_b(
     )
     left = tile.first_column * (2 if extent.pairing == "interleaved" else 1)
     apart = extent.columns if extent.pairing == "halves" else tiling.columns // 2
-    group = tile.group if extent.depth_ends is None else 0
+    group = 0 if extent.has_ranges else tile.group
     for half in gl.static_range(2):
         column = left + half * apart
         corner = (group, column, k) if staging.b.transposed else (group, k, column)

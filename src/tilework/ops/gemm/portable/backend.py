@@ -59,7 +59,13 @@ def quantizes(product: Product, policy: GemmPolicy, work: Quantization) -> bool:
     return False
 
 
+def extends(product: Product, policy: GemmPolicy, more: Product) -> bool:
+    return False
+
+
 def why_not(product: Product, pipeline: str, gpu: Gpu) -> str | None:
+    if product.ranges and pipeline != "pointer":
+        return "it does not compute a weight's gradient"
     if pipeline == "tma" and not gpu.has_tma:
         return f"{gpu.name} has no TMA"
     if pipeline == "tma" and not tma_can_load_b(product):
@@ -92,14 +98,23 @@ def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]
         "ahead": ahead_of(product, tiling),
         "b_map": _b_map(product, policy),
         "out_map": _out_map(product, policy, gpu, tiling),
-        "PIPELINE": FUNCTIONS[policy.pipeline],
-        "EPILOGUE": _EPILOGUES[policy.epilogue],
+        "PIPELINE": pipeline.outer_pipeline if product.ranges else FUNCTIONS[policy.pipeline],
+        "EPILOGUE": epilogue.sink_epilogue if product.sink else _EPILOGUES[policy.epilogue],
     }
-    block = policy.warps, policy.stages, policy.overlap
+    block = policy.warps, _stages(product, policy, gpu), policy.overlap
     whole = Launch(product.name, gemm_kernel, tiles * policy.split_k, arguments, *block, notes)
     if policy.adds_atomically and not product.accumulate:
         yield from clearing_launches(product, gpu)
     yield from [whole] if policy.split_k == 1 or policy.atomic else _split_and_merge(whole, product)
+
+
+def _stages(product: Product, policy: GemmPolicy, gpu: Gpu) -> int:
+    """Where cp.async gathers along K, Triton divides the stages between the routes and their rows."""
+    if not (gpu.capability and product.ranges and product.ranges.routes):
+        return policy.stages
+    factors = product.a.buffer.mT, product.b
+    are_vectors = all(each.has_aligned_rows() and each.shape[2] % 8 == 0 for each in factors)
+    return 2 * policy.stages - 1 if are_vectors else policy.stages
 
 
 def _fetches_first(fusion: Fusion, policy: GemmPolicy) -> bool:
@@ -139,7 +154,7 @@ def _b_map(product: Product, policy: GemmPolicy) -> TensorMap | None:
 
 
 def _out_map(product: Product, policy: GemmPolicy, gpu: Gpu, tiling: Tiling) -> TensorMap | None:
-    has_groups = product.grouped or product.k_ends  # a TMA store cannot be masked at a group's end
+    has_groups = product.grouped or product.ranges  # a TMA store cannot be masked at a group's end
     if policy.epilogue != "cshuffle" or not gpu.has_tma or policy.atomic or has_groups:
         return None
     view, box = mappable_out(product), (tiling.rows, tiling.slice_width)

@@ -33,7 +33,9 @@ TRIALS: list[tuple[Any, ...]] = [
 def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolicy:
     tile_n, k_bytes, warps, stages = _shape(product, tile_m)
     pipeline = "pointer"
-    if product.planes > 1:
+    if product.ranges:
+        warps = warps if min(tile_m, product.columns) >= 64 else 4
+    elif product.planes > 1:
         pipeline = "swapped"  # only wgmma's tall operand can stay in the registers where it was decoded
     elif product.dtype != torch.float32 and tile_m <= 32:
         pipeline = "pointer" if product.decode and tile_m == 16 else "swapped"
@@ -55,7 +57,7 @@ def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolic
     policy = GemmPolicy(pipeline, "direct", tile_m, tile_n, tile_k, warps, stages, **settled)
     if product.row_groups is not None:
         return _split_long_columns(policy, product, gpu)
-    return policy if product.grouped or product.k_ends else _spread(policy, product, gpu)
+    return policy if product.grouped or product.ranges else _spread(policy, product, gpu)
 
 
 def _shape(product: Product, tile_m: int) -> tuple[int, int, int, int]:

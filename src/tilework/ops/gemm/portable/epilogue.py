@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilework.ops.gemm.common.arguments import Extent, Fusion, Tile, Tiling
-from tilework.ops.gemm.common.fusion import fetch, finish, slices_of_parts, store, unpair
+from tilework.ops.gemm.common.fusion import arguments_of, fetch, finish, slices_of_parts, store, unpair
 from tilework.ops.gemm.common.partitioner import move_window, open_window
 from tilework.tile.window import addresses_in
 
@@ -52,6 +52,26 @@ def cshuffle_epilogue(
             out_map.store([column, tile.first_row], result.T)
         else:
             out_map.store([tile.first_row, column], result)
+
+
+@triton.jit
+def sink_epilogue(
+    accumulator: tl.tensor,
+    fetched: tl.tuple,
+    fusion: Fusion,
+    extent: Extent,
+    tile: Tile,
+    out_map: None,
+    tiling: Tiling,
+) -> None:
+    """Hand each slice to a function that stores its own results."""
+    slices = slices_of_parts((accumulator,), tiling)
+    first = open_window(extent, tile, tl.arange(0, tiling.rows), tl.arange(0, tiling.slice_width))
+    for place in tl.static_range(len(slices)):
+        window = move_window(first, extent, place * tiling.slice_width)
+        fusion.function(
+            fusion.sink, window, arguments_of(fusion, window, slices[place], fetch(fusion, window))
+        )
 
 
 @triton.jit

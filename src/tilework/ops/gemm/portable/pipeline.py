@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilework.ops.gemm.common.arguments import Extent, Factors, Tile, Tiling, Window
+from tilework.ops.gemm.common.partitioner import gathered, range_of, routes_at
 from tilework.ops.gemm.common.steps import (
     block_scales,
     decoded,
@@ -13,7 +14,7 @@ from tilework.ops.gemm.common.steps import (
     scaled_dot,
     step_range,
 )
-from tilework.tile.window import addresses_in
+from tilework.tile.window import addresses, addresses_in
 
 
 @triton.jit
@@ -76,6 +77,28 @@ def _fetched(
 ) -> tl.tensor:
     box = b_map.load([tile.group, 0, first_column, start])
     return box.reshape(tiling.columns, box.shape[3])
+
+
+@triton.jit
+def outer_pipeline(
+    factors: Factors, extent: Extent, tile: Tile, window: Window, b_map: None, tiling: Tiling
+) -> tl.tensor:
+    """wgrad: a group's share of K starts anywhere, and each step gathers its rows of a and b."""
+    first, end = range_of(extent.ranges, tile.group)
+    of_a = window.rows - tile.group * extent.rows
+    accumulator = tl.zeros((tiling.rows, tiling.columns), tiling.accumulator)
+    for start in range(first, end, tiling.depth):
+        ks = start + tl.arange(0, tiling.depth)
+        routes, exists = routes_at(extent.ranges, ks, end), ks < end
+        in_a, in_b = (
+            gathered(ks, routes, extent.ranges.a_gather),
+            gathered(ks, routes, extent.ranges.b_gather),
+        )
+        a = tl.load(addresses(factors.a, of_a, in_a[None, :]), window.live_rows & exists[None, :], other=0.0)
+        live = exists[:, None] & window.live_columns
+        b = tl.load(addresses(factors.b, in_b[:, None], window.columns), live, other=0.0)
+        accumulator = tl.dot(a, b, accumulator, input_precision="ieee")
+    return accumulator
 
 
 @triton.jit
