@@ -37,6 +37,15 @@ def test_one_token_in_eight_bits(device, code_dtype, scales):
     assert_close_in_eight_bits(out, oracles.moe(rows, experts, *oracles.route(logits, 3)), code_dtype)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scales", ["channel", "block"])
+def test_one_token_with_a_long_k_and_few_columns(code_dtype, scales):
+    experts = eight_bit(5, 8448, 128, code_dtype, "cuda", scales)
+    rows, logits = random_tokens(5, experts, torch.float16)
+    out = torch.stack([tw.moe_layer(x, each, experts, 3) for x, each in zip(rows, logits, strict=True)])
+    assert_close_in_eight_bits(out, oracles.moe(rows, experts, *oracles.route(logits, 3)), code_dtype)
+
+
 @pytest.mark.parametrize("smooth", [None, "shared", "expert"])
 @pytest.mark.parametrize("keywords", [{"biases": True, "interleaved": True}, {"gated": False}])
 def test_a_cpu_decodes_int8_as_it_runs_a_batch(dtype, smooth, keywords):
@@ -93,10 +102,9 @@ def test_prefetching_changes_no_bit(hopper, k):
     x, logits = random_tokens(1, experts)
     logits[0, -1] = 9
     plan = tw.explain(tw.moe_layer, x, logits, experts, k)
-    assert plan.launches[0].blocks == plan.gpu.processors
-    plain = replace(plan.policy, read_first=0, read_ahead=0)
+    policies = [replace(plan.policy, read_ahead=each) for each in (0, 3 * 2**20)]
     with dirty_memory():
-        assert torch.equal(*(tw.moe_layer(x, logits, experts, k, policy=each) for each in (None, plain)))
+        assert torch.equal(*(tw.moe_layer(x, logits, experts, k, policy=each) for each in policies))
 
 
 def test_one_token_takes_two_launches_and_more_must_be_sorted():
@@ -161,7 +169,7 @@ def test_batch_invariance(device, scheme):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [None, "int8", "fp8", "fp8-block"])
-@pytest.mark.parametrize("sizes", [(16, 2048, 768), (8, 208, 48)], ids=str)
+@pytest.mark.parametrize("sizes", [(16, 2048, 768), (8, 208, 48), (8, 8192, 256)], ids=str)
 def test_on_hopper_every_pipeline_gives_a_token_the_same_bits(hopper, scheme, sizes):
     def activation(gate, up):  # with products that a compiler could contract either way
         return gate * up + F.silu(gate) * (up + 1)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import oracles
 import tilework as tw
-from moe.layers import random_experts, random_tokens
+from moe.layers import assert_close_in_eight_bits, random_experts, random_tokens
 from support import LAYOUTS, assert_rows_close, dirty_memory, sizes
 
 
@@ -249,3 +249,27 @@ def test_routed_activations_past_2_to_the_31():
     out = tw.moe_layer(x, logits, experts, 8)
     for rows in (slice(64), slice(-64, None)):
         assert_rows_close(out[rows], oracles.moe(x[rows], experts, *oracles.route(logits[rows], 8)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [None, "int8"])
+def test_persistent_blocks_claim_each_tile_once_in_both_products_and_every_replay(hopper, scheme):
+    experts = random_experts(24, 1024, 768, torch.float16, "cuda")
+    experts = experts.quantize(scheme) if scheme else experts
+    x, logits = random_tokens(3000, experts, torch.float16)
+    logits += torch.linspace(-3, 3, 24, device="cuda")  # from idle experts to ones of many tiles
+    plan = tw.explain(tw.moe_layer, x, logits, experts, 4)
+    assert (
+        sum(each.arguments["staging"].claims_tiles for each in plan.launches if "staging" in each.arguments)
+        == 2
+    )
+    with dirty_memory():
+        first = tw.moe_layer(x, logits, experts, 4)
+    expected = oracles.moe(x, experts, *oracles.route(logits, 4))
+    assert_close_in_eight_bits(first, expected, torch.int8) if scheme else assert_rows_close(first, expected)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = tw.moe_layer(x, logits, experts, 4)
+    for _ in range(20):
+        out.zero_()
+        graph.replay()
+        assert torch.equal(out, first)

@@ -14,6 +14,7 @@ import tilework as tw
 from moe.layers import random_experts, random_tokens
 from support import LAYOUTS, assert_gradients_match, assert_rows_close, gradients
 from tilework.moe.backward.rules import BACKWARD
+from tilework.pointwise import Program, trace
 from tilework.runtime.gpu import INTERPRETED, named_gpu
 from tilework.runtime.plan import Plan
 
@@ -117,6 +118,7 @@ def test_nothing_to_sum(device, tokens, k, intermediate):
         (3000, 2048, 768, torch.bfloat16, {}),
         (700, 1000, 1096, torch.bfloat16, {}),
         (3000, 1004, 1024, torch.bfloat16, {}),
+        (600, 256, 8200, torch.bfloat16, {}),  # so long a K that x's gradient leaves the Hopper pipeline
         (3000, 1024, 840, torch.float16, {"interleaved": True, "layout": LAYOUTS["transposed"]}),
     ],
 )
@@ -224,6 +226,15 @@ def test_token_counts_share_a_plan(device, monkeypatch):
     for tokens in (19, 21):
         check_given_routes(experts, random_tokens(tokens, experts)[0], *awkward_routes(tokens, 4, 3, device))
     assert len({id(each.launches) for each in plans if each.operator == "moe_backward"}) == bool(plans)
+
+
+def test_a_derivative_is_traced_once(monkeypatch):
+    """transformers' activations arrive as a Program, and each call asks for the derivative."""
+    experts = random_experts(4, 16, 8, torch.float32, "cpu")
+    experts.activation = Program.parse(trace(clamped, (torch.float32,) * 2))
+    first = experts.traced_derivative()
+    monkeypatch.setattr(Program, "__call__", None)
+    assert experts.traced_derivative() == first
 
 
 def test_little_is_kept_and_nothing_for_inference():

@@ -24,7 +24,6 @@ from tilework.runtime.sizes import clamp, power_of_two
 _FUSED_CHUNK = 128
 _MOST_COUNTS_A_ROUTE = 8  # each chunk has a histogram, so short chunks of many experts would waste memory
 _READ_AHEAD = 3 * 2**20  # bytes that DRAM delivers in the microsecond between two launches
-_READ_FIRST = 4 * 2**20  # and between the routing and the first product's first loads
 
 
 def choose_moe_policy(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
@@ -69,8 +68,7 @@ def _by_rule(problem: LayerProblem, gpu: Gpu) -> MoePolicy:
     first, second = (choose_quant_policy(w, gpu) if (w := each.quantization) else None for each in products)
     is_persistent = gate_up.pipeline.startswith("hopper")  # those kernels do not prefetch
     ahead = 0 if sorting or is_persistent else _read_ahead(products[0].tiles(1, gate_up.tile_n), gpu)
-    read_first = _READ_FIRST if routing and not sorting and gpu.capability >= 90 else 0
-    rest = shared_gate_up, shared_down, first, second, ahead, bool(summed), read_first
+    rest = shared_gate_up, shared_down, first, second, ahead, bool(summed)
     return MoePolicy(routing, sorting, gate_up, down, scatter, *rest)
 
 

@@ -13,7 +13,6 @@ from tilework.ops.sorting.kernel import store_histogram
 from tilework.ops.sorting.pipeline import Chunks, Routes, keep_valid
 from tilework.runtime.buffer import Buffer
 from tilework.tile.order import await_previous_kernel
-from tilework.tile.prefetch import prefetch_runs
 from tilework.tile.scan import one_to_a_lane, rank_among_equals
 from tilework.tile.table import TileTable, read_tile
 from tilework.tile.window import Matrix, addresses
@@ -43,27 +42,6 @@ def route_and_sort_kernel(
     else:
         chunk = Ranked(numbers, experts, rank_among_equals(tl.where(valid, experts, -1)), exists, valid)
         write_compact(layout, routes, chunk, counts)
-
-
-@triton.jit
-def route_and_prefetch_kernel(
-    router: Router,
-    weights: Matrix,
-    ids: Matrix,
-    tiling: RowTiling,
-    stack: tl.tensor,
-    expert_bytes: tl.tensor,
-    run: tl.tensor,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """One token's top-k. DRAM would idle until the first product has started and read the routes, so every
-    block repeats the choice, and prefetches its own `run` of bytes of each chosen expert in `stack`."""
-    await_previous_kernel(OVERLAP)
-    chosen = route_block(router, weights, ids, tiling).ravel()
-    slots = tl.arange(0, 32)  # one for each lane, so that no run is asked for twice
-    experts = tl.gather(chosen, slots % tiling.slots, 0).to(tl.int64)
-    first = stack.to(tl.int64) + experts * expert_bytes + tl.program_id(0) * run
-    prefetch_runs(first, tl.where(slots < router.k, run, 0))
 
 
 class SortedTiles(NamedTuple):

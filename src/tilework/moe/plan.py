@@ -10,7 +10,6 @@ from tilework.moe.kernel import (
     SortedTiles,
     combine_kernel,
     reorder_kernel,
-    route_and_prefetch_kernel,
     route_and_sort_kernel,
     rows_of_tiles,
 )
@@ -34,8 +33,6 @@ from tilework.runtime.gpu import Gpu
 from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import ceil_div
 from tilework.tile.window import matrix
-
-_LINE = 128  # bytes
 
 
 def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterator[Launch]:
@@ -128,31 +125,10 @@ def _route_and_sort(
             if problem.tokens > routing.rows:
                 yield from placing_launches(sort, sorting, gpu, layout, write_compact)
             return
-        for launch in routing_launches(problem.routing, routing, gpu):
-            yield launch if sorting else _prefetching(launch, problem, policy.read_first, gpu)
+        yield from routing_launches(problem.routing, routing, gpu)
     if sorting is not None:
         yield from counting_launches(sort, sorting, gpu)
         yield from placing_launches(sort, sorting, gpu, layout, write_compact)
-
-
-def _prefetching(top_k: Launch, problem: LogitsProblem, total: int, gpu: Gpu) -> Launch:
-    """One token's routing on every SM, since one SM's prefetches are too slow to keep DRAM busy."""
-    ahead = products.upcoming(problem, problem.experts.gate_up, total)
-    run = ahead.bytes_in_group // gpu.processors // _LINE * _LINE if ahead else 0
-    if not ahead or not run or top_k.warps > 1 or top_k.arguments["tiling"].rows > 1 or problem.k > gpu.lanes:
-        return top_k
-    router, weights, ids, tiling = (top_k.arguments[name] for name in ("router", "weights", "ids", "tiling"))
-    logits, weights, ids = (each._replace(row_stride=0) for each in (router.logits, weights, ids))
-    arguments = {
-        "router": router._replace(logits=logits, tokens=Varying(gpu.processors)),
-        "weights": weights,
-        "ids": ids,
-        "tiling": tiling,
-        "stack": ahead.stack,
-        "expert_bytes": Varying(ahead.stack.strides[0] * ahead.stack.dtype.itemsize),
-        "run": Varying(run),
-    }
-    return replace(top_k, kernel=route_and_prefetch_kernel, blocks=gpu.processors, arguments=arguments)
 
 
 def _fuses(problem: LogitsProblem, routing: RoutingPolicy, sorting: SortingPolicy) -> bool:

@@ -29,7 +29,6 @@ class MoePolicy(Policy):
     # Without a sort, the second product also quantises its inputs and sums the routes, if its Policy is
     # "swapped" and "direct", and its weights have 8 bits or more.
     sums_in_down: bool = False
-    read_first: int = 0  # bytes of `gate_up` that the routing prefetches into L2, if there is no sort
 
     def check(self) -> None:
         check_type("routing", self.routing, RoutingPolicy, optional=True)
@@ -42,7 +41,6 @@ class MoePolicy(Policy):
         check_type("quantize_tokens", self.quantize_tokens, QuantPolicy, optional=True)
         check_type("quantize_activations", self.quantize_activations, QuantPolicy, optional=True)
         check_integer("read_ahead", self.read_ahead, 0, 2**30)
-        check_integer("read_first", self.read_first, 0, 2**30)
         check_type("sums_in_down", self.sums_in_down, bool)
         if self.gate_up.tile_m != self.down.tile_m:
             raise ValueError(
@@ -55,9 +53,8 @@ class MoePolicy(Policy):
             raise ValueError("policy.routing is None, but moe_layer routes; take a Policy from tw.explain.")
         if self.sorting is None and not can_skip_sort(problem):
             raise ValueError("policy.sorting is None, but this call needs its routes sorted; give it one.")
-        for name in ("read_ahead", "read_first"):
-            if getattr(self, name) and gpu.capability < 90:
-                raise ValueError(f"policy asks for {name}, which {gpu.name} lacks; use {name}=0.")
+        if self.read_ahead and gpu.capability < 90:
+            raise ValueError(f"policy asks for read_ahead, which {gpu.name} lacks; use read_ahead=0.")
 
 
 def can_skip_sort(problem: LayerProblem) -> bool:

@@ -27,8 +27,7 @@ def gate_up_product(problem: LayerProblem, is_sorted: bool = True, read_ahead: i
     dense = _gate_up("gate and up", experts, sort.routes, tokens, _activations(problem))
     dense = _adapted(dense, _lora(problem, experts.gate_up), Term.of(problem.x, max(sort.ids.shape[1], 1)))
     kept = Term.of(problem.kept[0], gather=1) if experts.derivative else None
-    ahead = upcoming(problem, experts.down, read_ahead)
-    return replace(_by_experts(dense, problem, is_sorted), upcoming=ahead, kept=kept)
+    return replace(_by_experts(dense, problem, is_sorted), upcoming=_upcoming(problem, read_ahead), kept=kept)
 
 
 def down_product(problem: LayerProblem, is_sorted: bool = True, scatter: bool = True) -> Product:
@@ -136,15 +135,14 @@ def _one(projection: Projection, expert: int) -> Projection:
     return Projection(weight.map(lambda part: part.select(expert)), own_bias, own_smooth)
 
 
-def upcoming(problem: LayerProblem, projection: Projection, total: int) -> Upcoming | None:
-    """The first `total` bytes of the chosen experts' weights, if each expert's are one aligned run."""
-    codes, _ = projection.weight.kind.for_kernel(projection.weight)
-    (experts, rows, columns), size = codes.shape, codes.dtype.itemsize
-    is_dense = codes.strides[1:] in ((columns, 1), (1, rows))
-    if not (total and is_dense and codes.aligned and codes.strides[0] * size % VECTOR_BYTES == 0):
+def _upcoming(problem: LayerProblem, read_ahead: int) -> Upcoming | None:
+    down, _ = problem.experts.down.weight.kind.for_kernel(problem.experts.down.weight)
+    (experts, rows, columns), size = down.shape, down.dtype.itemsize
+    is_dense = down.strides[1:] in ((columns, 1), (1, rows))
+    if not (read_ahead and is_dense and down.aligned and down.strides[0] * size % VECTOR_BYTES == 0):
         return None
     touched = max(min(problem.sort.routes, experts), 1)
-    return Upcoming(codes, min(total // touched, rows * columns * size))
+    return Upcoming(down, min(read_ahead // touched, rows * columns * size))
 
 
 def _activations(problem: LayerProblem) -> Term:

@@ -25,7 +25,6 @@ from tilework.runtime.launch import Launch
 from tilework.runtime.sizes import ceil_div, power_of_two
 from tilework.tile.bits import magnitude_bits
 from tilework.tile.order import await_previous_kernel
-from tilework.tile.prefetch import prefetch_runs
 from tilework.tile.window import addresses, addresses_in
 
 _MOST_ROUTES = 16
@@ -41,7 +40,6 @@ def summing_kernel(
     ROUTES: tl.constexpr,
     QUANTIZES: tl.constexpr,
     STEPS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """`tiling.width` is the columns of out."""
@@ -54,11 +52,7 @@ def summing_kernel(
     experts, live = tl.where(exists, named, 0).to(tl.int32), exists & (columns < extent.columns)
     window = Window(experts, routes, routes, live, columns, live)
     fetched = fetch(fusion, window)
-    if PREFETCH == 2:
-        _prefetch(factors, window, tiling)
     await_previous_kernel(OVERLAP)
-    if PREFETCH == 1:
-        _prefetch(factors, window, tiling)
 
     rows = tl.arange(0, tiling.rows)[:, None]
     if QUANTIZES and factors.b_blocks.depth == 0:
@@ -101,15 +95,6 @@ def summing_kernel(
 
 
 @triton.jit
-def _prefetch(factors: Factors, window: Window, tiling: Tiling) -> None:
-    """The block's columns of an expert are one run."""
-    SIZE: tl.constexpr = factors.b.pointer.dtype.element_ty.primitive_bitwidth // 8
-    first = addresses_in(factors.b, window.group, 0, window.columns).to(tl.int64)
-    starts = window.live_rows & (window.columns % tiling.width == 0)
-    prefetch_runs(first, tl.where(starts, tiling.width * factors.depth * SIZE, 0))
-
-
-@triton.jit
 def _activations(
     factors: Factors, rows: tl.tensor, first: tl.tensor, ROUTES: tl.constexpr, tiling: Tiling
 ) -> tl.tensor:
@@ -137,12 +122,13 @@ def choose(problem: LayerProblem, down: Product, usual: GemmPolicy, gpu: Gpu) ->
     """None where separate launches are faster."""
     tile_k = min(256 // down.b.dtype.itemsize, max(32, power_of_two(down.k)))
     stages = min(ceil_div(down.k, tile_k) + 1, 4)
-    policy = GemmPolicy("swapped", "direct", usual.tile_m, 64, tile_k, 4, stages, overlap=usual.overlap)
-    return (
-        policy
-        if down.dtype != torch.float32 and down.k_bytes <= 4096 and can_sum(problem, down, policy)
-        else None
+    # Each block quantises all of the activations, so there half as many blocks are faster.
+    tile_n, warps = (128, 8) if gpu.is_hopper and down.quantization and not down.k_block else (64, 4)
+    policy = GemmPolicy(
+        "swapped", "direct", usual.tile_m, tile_n, tile_k, warps, stages, overlap=usual.overlap
     )
+    is_faster = down.dtype != torch.float32 and down.k_bytes <= 4096
+    return policy if is_faster and can_sum(problem, down, policy) else None
 
 
 def launch(problem: LayerProblem, down: Product, policy: GemmPolicy, gpu: Gpu) -> Launch:
@@ -156,12 +142,9 @@ def launch(problem: LayerProblem, down: Product, policy: GemmPolicy, gpu: Gpu) -
         down = replace(down, a=Term.of(work.x), scales=scales, a_blocks=None)
     arguments, _, _ = packed_product(down, policy, gpu)
     rows, width = max(slots, policy.tile_m if policy.tile_m <= 16 else 16), policy.tile_n // slots
-    is_dense = down.b.strides[1:] == (1, down.k) and down.columns % width == 0
-    is_in_runs = gpu.capability >= 90 and is_dense and down.b.mT.has_aligned_rows()
     arguments |= {
         "tiling": arguments["tiling"]._replace(rows=rows, width=width, accumulator=accumulator),
         "shared": tuple(shared_outputs(problem)) or None,
-        "PREFETCH": policy.band - 1 if is_in_runs else 0,
         "ROUTES": problem.slots,
         "QUANTIZES": work is not None,
         "STEPS": ceil_div(down.k, policy.tile_k),

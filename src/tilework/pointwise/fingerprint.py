@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from tilework.pointwise.hooks import only_watches
+from tilework.pointwise.program import Program
 from tilework.runtime import private
 
 _STABLE_PACKAGES = {"torch", "math", "operator", "_operator"}
@@ -28,7 +29,7 @@ _PURE_BUILTINS = {
 }
 _ATOMS = {
     *(type(None), type(...), bool, int, str, bytes, range, torch.dtype, torch.device, np.ufunc),
-    *(types.MethodDescriptorType, *private.OPERATION_TYPES),
+    *(types.MethodDescriptorType, Program, *private.OPERATION_TYPES),
 }
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 # Methods that cannot affect what an existing object computes.

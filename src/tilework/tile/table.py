@@ -23,6 +23,7 @@ from tilework.runtime.counts import least
 class TileTable(NamedTuple):
     entries: Buffer  # [capacity, 3]
     used: Buffer  # one element: the number of valid entries
+    claims: Buffer  # one element, zero between products: a persistent one counts in it the tiles taken
     height: tl.constexpr  # rows in a tile: the GEMM's tile_m
 
 
@@ -32,6 +33,7 @@ def tile_table(rows: int, groups: int, height: int) -> TileTable:
     return TileTable(
         Buffer.dense("tiles", (capacity, 3), torch.int32),
         Buffer.dense("tile_count", (1,), torch.int32),
+        Buffer.dense("tile_claims", (1,), torch.int32),
         height,
     )
 
@@ -44,6 +46,12 @@ def write_tiles(
     tl.store(entry, group, mask)
     tl.store(entry + 1, first, mask)
     tl.store(entry + 2, end, mask)
+
+
+@triton.jit
+def write_count(table: TileTable, count: tl.tensor) -> None:
+    tl.store(table.used, count, tl.program_id(0) == 0)
+    tl.store(table.claims, 0, tl.program_id(0) == 0)
 
 
 @triton.jit

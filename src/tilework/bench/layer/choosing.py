@@ -19,6 +19,7 @@ def at_its_best(run: Run, settings: Callable[[int], Sequence[Any]], shape: Shape
     def microseconds(x: torch.Tensor, logits: torch.Tensor, setting: Any) -> float:
         # Rolled logits reach other experts, so that few tokens do not find their weights in L2.
         rolled = [logits.roll(shape.k * step, 1) for step in range(8 if len(x) <= 16 else 1)]
+        torch.cuda.empty_cache()  # each graph leaves a pool behind, which a capture cannot reclaim
         run(x, logits, setting)
         return quick_microseconds(lambda: [run(x, each, setting) for each in rolled])
 

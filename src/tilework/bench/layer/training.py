@@ -24,7 +24,7 @@ def time_training(shape: Shape, tokens: int, builders: Mapping[str, Builder], de
         2, tokens, shape.hidden, dtype=torch.bfloat16, device=device, generator=generator
     )
     logits = shape.random_logits(tokens, generator)
-    check = _check(x, logits, weights, shape.k, upstream)
+    check = gradient_check(x, logits, weights, shape.k, upstream)
     leaves = [each.requires_grad_() for each in (x.clone(), logits, weights.gate_up, weights.down)]
     layers = {name: build(shape, weights) for name, build in builders.items()}
 
@@ -50,7 +50,9 @@ def _held(layer: Layer, x: torch.Tensor, logits: torch.Tensor) -> int:
 
 
 @torch.enable_grad()
-def _check(x: torch.Tensor, logits: torch.Tensor, weights: Weights, k: int, upstream: torch.Tensor) -> Check:
+def gradient_check(
+    x: torch.Tensor, logits: torch.Tensor, weights: Weights, k: int, upstream: torch.Tensor
+) -> Check:
     """In float64: the gradients of a few tokens, and those of the first token's first expert."""
     shares, ids = plain_routing(logits.double(), k)
     few = [each[:32].double().requires_grad_() for each in (x, logits)]

@@ -106,9 +106,11 @@ def down_dgrad(problem: BackwardProblem, dots: Buffer | None = None) -> Product:
     """With the activation's backward as its epilogue. If only the activations are wanted, K is empty."""
     experts, routes, (stage, _) = problem.experts, problem.sort.routes, stages(problem)
     width, dtype = experts.sizes[2], problem.x.dtype
-    # Not yet scaled by the routing weight, it could overflow float16 where the gradient does not.
-    update = Buffer.dense("update", (routes, width), torch.float32 if dtype == torch.float16 else dtype)
-    product = stage.dgrad(Buffer("sums", (routes, width), (0, 1), torch.float32), update)
+    # Not yet scaled by the routing weight, these could overflow float16 where the gradient does not.
+    wide = torch.float32 if dtype == torch.float16 else dtype
+    product = stage.dgrad(
+        Buffer("sums", (routes, width), (0, 1), wide), Buffer.dense("update", (routes, width), wide)
+    )
     if not goes_past_down(problem):
         nothing = problem.upstream.view((experts.sizes[0], 0, width), (0, 0, 0))
         product = replace(product, name="activations", b=nothing, biases=(), earlier=())

@@ -30,8 +30,10 @@ def choose_gemm_policy(
 ) -> GemmPolicy:
     """With `any_a`, the choice does not depend on a's strides, which only the last back end ignores."""
     tile_m = tile_m or tile_height(product, gpu, product.rows, product.groups)
+    # Bands keep a wave's share of b in L2. With few columns, a wave covers several row tiles without them.
+    is_narrow = product.grouped and not product.decode and product.b.shape[2] <= 2048
     settled = {
-        "band": 8 if product.rows > max(product.groups, 1) * tile_m else 1,
+        "band": 8 if product.rows > max(product.groups, 1) * tile_m and not is_narrow else 1,
         # PDL saves a microsecond or two, which only a short kernel feels. It slowed long ones.
         "overlap": gpu.overlaps_launches and (tile_m <= 32 or product.has_few_rows),
         # Promoting fp8 sums to fp32 is free in smaller tiles, so those always do it.

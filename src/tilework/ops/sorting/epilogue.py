@@ -8,7 +8,7 @@ import triton.language as tl
 from tilework.ops.sorting.pipeline import Routes
 from tilework.runtime.buffer import Buffer
 from tilework.tile.scan import exclusive_sum
-from tilework.tile.table import TileTable, write_tiles
+from tilework.tile.table import TileTable, write_count, write_tiles
 
 
 class Ranked(NamedTuple):
@@ -49,7 +49,7 @@ def write_compact(layout: CompactLayout, routes: Routes, chunk: Ranked, totals: 
     tiles = tl.gather(exclusive_sum(tile_counts), chunk.experts, 0) + chunk.ranks // layout.tiles.height
     ends = starts + tl.gather(totals, chunk.experts, 0)
     write_tiles(layout.tiles, tiles, groups, rows, ends, valid & (chunk.ranks % layout.tiles.height == 0))
-    tl.store(layout.tiles.used, tl.sum(tile_counts), tl.program_id(0) == 0)
+    write_count(layout.tiles, tl.sum(tile_counts))
 
 
 @triton.jit

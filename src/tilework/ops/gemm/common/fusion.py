@@ -40,7 +40,7 @@ def fetch(fusion: Fusion, window: Window) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def arguments_of(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tuple) -> tl.tuple:
+def arguments_of(fusion: Fusion, parts: tl.tuple, values: tl.tuple) -> tl.tuple:
     """The function's arguments: each part with its scales and biases, and then the operands."""
     per_part: tl.constexpr = fusion.scales + fusion.biases
     arguments: tl.tuple = ()
@@ -50,9 +50,6 @@ def arguments_of(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tup
             value = value.to(tl.float32) * values[part * per_part + place]
         for place in tl.static_range(fusion.scales, per_part):
             value = value.to(tl.float32) + values[part * per_part + place]
-        if fusion.keeps:
-            pointers = locate(fusion.kept[part], window, window.columns)
-            tl.store(pointers, value, window.live_rows & window.live_columns)
         arguments += (value if fusion.function is None else value.to(tl.float32),)
     for place in tl.static_range(len(parts) * per_part, len(values) - (1 if fusion.adds else 0)):
         arguments += (_widened(values[place]),)
@@ -62,7 +59,20 @@ def arguments_of(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tup
 @triton.jit
 def finish(fusion: Fusion, window: Window, parts: tl.tuple, values: tl.tuple) -> tl.tensor:
     """Scale, bias, apply the function and narrow, once, to the output's type."""
-    arguments = arguments_of(fusion, window, parts, values)
+    arguments = arguments_of(fusion, parts, values)
+    if fusion.keeps:
+        for part in tl.static_range(len(parts)):
+            keep(fusion.kept[part], window, arguments[part])
+    return result_of(fusion, parts, values, arguments)
+
+
+@triton.jit
+def keep(kept: Operand, window: Window, argument: tl.tensor) -> None:
+    tl.store(locate(kept, window, window.columns), argument, window.live_rows & window.live_columns)
+
+
+@triton.jit
+def result_of(fusion: Fusion, parts: tl.tuple, values: tl.tuple, arguments: tl.tuple) -> tl.tensor:
     result = arguments[0] if fusion.function is None else fusion.function(*arguments)
     if fusion.adds:
         result += _widened(values[len(values) - 1])

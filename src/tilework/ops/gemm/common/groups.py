@@ -12,7 +12,7 @@ from tilework.runtime.launch import Launch, Varying
 from tilework.runtime.sizes import power_of_two
 from tilework.tile.fill import Region, blocks_to_clear, clear_rows, region
 from tilework.tile.scan import running_max
-from tilework.tile.table import TileTable, tile_table, write_tiles
+from tilework.tile.table import TileTable, tile_table, write_count, write_tiles
 
 _TILES_AT_ONCE = tl.constexpr(128)
 
@@ -71,7 +71,7 @@ def table_kernel(
         for done in range(0, count, _TILES_AT_ONCE):
             tiles = done + tl.arange(0, _TILES_AT_ONCE)
             write_tiles(table, earlier + tiles, block, start + tiles * table.height, end, tiles < count)
-        tl.store(table.used, tl.sum(counts), block == 0)
+        write_count(table, tl.sum(counts))
     elif out is not None:
         clear_rows(out, tl.max(ends), rows, block - groups, tl.num_programs(0) - groups)
 

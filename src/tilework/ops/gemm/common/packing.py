@@ -124,7 +124,10 @@ def _tiling(product: Product, policy: GemmPolicy) -> Tiling:
 
 
 def slice_width(product: Product, policy: GemmPolicy) -> int:
-    return min(policy.tile_n // product.parts, _SLICE_BYTES // product.out.buffer.dtype.itemsize)
+    itemsize = (
+        4 if product.sink else product.out.buffer.dtype.itemsize
+    )  # a wider slice spills a sink's values
+    return min(policy.tile_n // product.parts, _SLICE_BYTES // itemsize)
 
 
 def _fusion(product: Product, policy: GemmPolicy) -> Fusion:

@@ -36,6 +36,8 @@ class Staging(NamedTuple):
     producer_warps: tl.constexpr
     producer_registers: tl.constexpr
     consumer_registers: tl.constexpr
+    claims_tiles: bool  # as `schedule.py` describes
+    shuffles_kept: bool  # what is kept for a backward pass leaves through shared memory
     copies_scales: bool  # the producer brings block scales. Otherwise the consumers load them
     fetches_early: bool  # the first slice's operands are loaded before a promoted K loop
     gathers: bool  # a factor arrives by cp.async, not by TMA
@@ -49,5 +51,6 @@ class Ring(NamedTuple):
     b: tl.tensor
     a_scales: tl.tensor  # [stages, rows]
     b_scales: tl.tensor  # [stages, 2]
+    next_tile: tl.tensor  # [stages, 1]
     ready: tl.tensor
     free: tl.tensor

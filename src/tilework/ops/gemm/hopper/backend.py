@@ -155,13 +155,12 @@ def _wins(product: Product, gpu: Gpu) -> bool:
         return False
     if product.ranges:  # an adapter's or a bias's gradient would fill little of a tile
         return min(product.rows_in_a, product.columns) >= 128
-    if product.earlier:  # it can take an adapter as a step of K
+    if product.earlier or product.sink:  # it takes an adapter as a step of K, and runs a sink without spills
         return True
-    if not product.grouped or product.dtype.itemsize == 1 or not tensor_maps.tma_can_load_b(product):
+    if not product.grouped or product.dtype.itemsize == 1:
         return True
-    # In 16 bits, plain Triton is as good where a long K hides the epilogue, and where groups just overflow a
-    # tile, which leaves many nearly empty ones.
-    return product.k_bytes < 4096 and (product.is_half_empty or not product.has_few_rows)
+    # In 16 bits, plain Triton is faster where a long K hides the epilogue. Without TMA, it must be longer.
+    return product.k_bytes <= (4096 if tensor_maps.tma_can_load_b(product) else 16384)
 
 
 def launches(product: Product, policy: GemmPolicy, gpu: Gpu) -> Iterator[Launch]:

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from tilework.ops.gemm.common.arguments import Extent, Fusion, Tile, Tiling, Window
-from tilework.ops.gemm.common.fusion import arguments_of, finish, load_operand, store
+from tilework.ops.gemm.common.fusion import arguments_of, finish, keep, load_operand, result_of, store
 from tilework.ops.gemm.common.partitioner import locate, move_window, open_window
 from tilework.ops.gemm.hopper import releases
 from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Staging
@@ -54,20 +54,55 @@ def fetch_slice(
 
 @gluon.jit
 def finish_slice(
-    fusion: Fusion, own: Window, parts: tl.tuple, fetched: tl.tuple, staging: Staging
+    fusion: Fusion, own: Window, wide: Window, parts: tl.tuple, fetched: tl.tuple, staging: Staging
 ) -> tl.tensor:
     values: tl.tuple = ()
     for place in gl.static_range(fusion.operand_count):
         value = fetched[place]
         values += (gl.convert_layout(value, parts[0].type.layout) if staging.shuffled[place] else value,)
-    return finish(fusion, own, parts, values)
+    if staging.shuffles_kept:
+        return finish_and_shuffle_kept(fusion, wide, parts, values, staging.store_layout)
+    else:
+        return finish(fusion, own, parts, values)
 
 
 @gluon.jit
-def sink_slice(fusion: Fusion, wide: Window, sums: tl.tensor, fetched: tl.tuple, staging: Staging) -> None:
-    """With several operands and results, shuffling the sums once is cheaper than shuffling each of those."""
-    parts = (gl.convert_layout(sums, staging.store_layout),)
-    fusion.function(fusion.sink, wide, arguments_of(fusion, wide, parts, fetched))
+def finish_and_shuffle_kept(
+    fusion: Fusion, wide: Window, parts: tl.tuple, values: tl.tuple, WIDE: gl.constexpr
+) -> tl.tensor:
+    """`finish`, but what it keeps for a backward pass leaves 16 bytes to a thread."""
+    arguments = arguments_of(fusion, parts, values)
+    for part in gl.static_range(len(parts)):
+        narrowed = arguments[part].to(fusion.kept[part].pointer.dtype.element_ty)
+        keep(fusion.kept[part], wide, gl.convert_layout(narrowed, WIDE))
+    return result_of(fusion, parts, values, arguments)
+
+
+@gluon.jit
+def sink_slices(
+    fusion: Fusion,
+    extent: Extent,
+    wide: Window,
+    slices: tl.tuple,
+    upcoming: tl.tuple,
+    slots: tl.tensor,
+    tiling: Tiling,
+    staging: Staging,
+) -> None:
+    """With several operands and results, shuffling the sums once is cheaper than shuffling each of those.
+
+    Filling all slots at once frees registers for the function, and lets it run in a loop. Unrolled beside a
+    whole accumulator, it spilled, and took twice as long as the products.
+    """
+    for first in gl.static_range(0, len(slices), staging.out_slots):
+        for slot in gl.static_range(staging.out_slots):
+            slots.index(slot).store(slices[first + slot][0].to(slots.dtype))
+        for place in range(first, first + staging.out_slots):
+            fetched, following = upcoming, min(place + 1, len(slices) - 1) * tiling.slice_width
+            upcoming = fetch_slice(fusion, extent, wide, wide, following, staging)
+            parts = (slots.index(place - first).load(staging.store_layout),)
+            window = move_window(wide, extent, place * tiling.slice_width)
+            fusion.function(fusion.sink, window, arguments_of(fusion, parts, fetched))
 
 
 @gluon.jit

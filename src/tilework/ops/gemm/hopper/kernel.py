@@ -1,6 +1,6 @@
 """The Hopper GEMM: a persistent, warp-specialised kernel.
 
-Each block stays on its SM and takes every n-th tile. A producer loads a and b into a ring of stages, and two
+Each block stays on its SM and takes tile after tile. A producer loads a and b into a ring of stages, and two
 consumer warpgroups each multiply and store half of the tile's rows. They synchronise only by mbarriers.
 """
 
@@ -12,12 +12,12 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from tilework.ops.gemm.common.arguments import Extent, Factors, Fusion, Tile, Tiling
 from tilework.ops.gemm.common.fusion import slices_of_parts, unpair
 from tilework.ops.gemm.common.partitioner import find_tile, move_window
-from tilework.ops.gemm.hopper import outer, pipeline
+from tilework.ops.gemm.hopper import outer, pipeline, schedule
 from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, Ring, Staging
 from tilework.ops.gemm.hopper.epilogue import (
     fetch_slice,
     finish_slice,
-    sink_slice,
+    sink_slices,
     slice_window,
     warm_operands,
 )
@@ -84,10 +84,12 @@ def _produce(
 ) -> None:
     taken = 0
     tiles = row_tiles * tl.cdiv(extent.columns, tiling.width)
-    upcoming = find_tile(gl.program_id(0), row_tiles, factors, extent, tiling)
-    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
+    index = gl.program_id(0)
+    upcoming = find_tile(index, row_tiles, factors, extent, tiling)
+    while index < tiles:
         tile = upcoming  # looked up one tile ahead, to hide the latency of reading the table
-        upcoming = find_tile(min(index + gl.num_programs(0), tiles - 1), row_tiles, factors, extent, tiling)
+        index = schedule.claim_next(index, tiles, ring, taken, extent, staging)
+        upcoming = find_tile(min(index, tiles - 1), row_tiles, factors, extent, tiling)
         if not extent.has_ranges:
             pipeline.load_tile(ring, taken, factors, extent, tile, a_map, b_map, tiling, staging)
         else:
@@ -118,10 +120,12 @@ def _consume(
     )
     taken = 0
     tiles = row_tiles * tl.cdiv(extent.columns, tiling.width)
-    upcoming = find_tile(gl.program_id(0), row_tiles, factors, extent, tiling)
-    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
+    index = gl.program_id(0)
+    upcoming = find_tile(index, row_tiles, factors, extent, tiling)
+    while index < tiles:
         tile = _half_of(upcoming, HALF)
-        upcoming = find_tile(min(index + gl.num_programs(0), tiles - 1), row_tiles, factors, extent, tiling)
+        index = schedule.learn_next(index, ring, taken, staging)
+        upcoming = find_tile(min(index, tiles - 1), row_tiles, factors, extent, tiling)
         if tile.first_row < tile.end_row:
             _compute(ring, taken, factors, extent, fusion, tile, slots, out_map, tiling, staging, STORE, HALF)
         else:
@@ -152,12 +156,15 @@ def _compute(
     # The first slice's indices: `own` in wgmma's layout, and `wide` with 16 consecutive bytes a thread.
     own = slice_window(extent, tile, tiling, LAYOUT)
     wide = slice_window(extent, tile, tiling, staging.store_layout)
-    warm_operands(fusion, extent, tile, tiling, staging)
+    if not fusion.has_sink:
+        warm_operands(fusion, extent, tile, tiling, staging)
 
     # Operands are fetched a slice ahead. The first slice's arrive during the products, where registers allow.
     if not staging.promotes:
         accumulator = pipeline.start_products(ring, taken, steps_of(tile), tiling, staging, HALF)
         upcoming = fetch_slice(fusion, extent, own, wide, 0, staging)
+        if fusion.has_sink:  # its operands are so large that L2 would lose them during the products
+            warm_operands(fusion, extent, tile, tiling, staging)
         accumulator = pipeline.finish_products(ring, accumulator, taken, steps_of(tile), staging)
     elif staging.fetches_early:
         upcoming = fetch_slice(fusion, extent, own, wide, 0, staging)
@@ -167,16 +174,16 @@ def _compute(
         upcoming = fetch_slice(fusion, extent, own, wide, 0, staging)
 
     slices = slices_of_parts(unpair(accumulator, extent), tiling)
-    for place in gl.static_range(len(slices)):
-        right = place * tiling.slice_width
-        fetched = upcoming
-        if place + 1 < len(slices):
-            upcoming = fetch_slice(fusion, extent, own, wide, right + tiling.slice_width, staging)
-        own_slice, wide_slice = move_window(own, extent, right), move_window(wide, extent, right)
-        if fusion.has_sink:
-            sink_slice(fusion, wide_slice, slices[place][0], fetched, staging)
-        else:
-            result = finish_slice(fusion, own_slice, slices[place], fetched, staging)
+    if fusion.has_sink:
+        sink_slices(fusion, extent, wide, slices, upcoming, slots, tiling, staging)
+    else:
+        for place in gl.static_range(len(slices)):
+            right = place * tiling.slice_width
+            fetched = upcoming
+            if place + 1 < len(slices):
+                upcoming = fetch_slice(fusion, extent, own, wide, right + tiling.slice_width, staging)
+            own_slice, wide_slice = move_window(own, extent, right), move_window(wide, extent, right)
+            result = finish_slice(fusion, own_slice, wide_slice, slices[place], fetched, staging)
             column, slot = tile.first_column + right, slots.index(place % staging.out_slots)
             STORE(result, fusion, tile, own_slice, wide_slice, column, slot, out_map, staging)
 

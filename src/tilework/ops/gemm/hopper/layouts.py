@@ -10,6 +10,7 @@ from tilework.ops.gemm.common.arguments import LONGEST_FP8_SUM, Tiling
 from tilework.ops.gemm.common.packing import epilogue_terms
 from tilework.ops.gemm.common.tensor_maps import is_column_major
 from tilework.ops.gemm.hopper.arguments import CONSUMER_ROWS, GROUP_WARPS, PROMOTED_COLUMNS, Box, Staging
+from tilework.ops.gemm.hopper.schedule import pays_to_claim
 from tilework.ops.gemm.policy import GemmPolicy
 from tilework.ops.gemm.product import Product
 from tilework.runtime.buffer import VECTOR_BYTES, Buffer
@@ -17,6 +18,7 @@ from tilework.runtime.launch import TensorMap
 
 _ROWS, _WARPS = CONSUMER_ROWS.value, GROUP_WARPS.value
 _LANES = 32
+_SLOT_BYTES = 256  # of a row, in all of a consumer's slots
 
 
 def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, Any]:
@@ -32,8 +34,10 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
     b = _box(tiling.depth, tiling.columns, dtype, is_column_major(product.b))
     staged = _box(_ROWS, tiling.slice_width, (work.x if work else out).dtype, is_column_major(out))
     shuffled = tuple(_is_worth_shuffling(term.buffer) and not staged.transposed for term in operands)
-    # Two slots let a TMA store overlap the next slice, but a shuffled operand needs that shared memory.
-    two_slots = tiling.width > tiling.slice_width and not any(shuffled) and not work
+    shuffles_kept = product.kept is not None and not work
+    # Two slots let a TMA store overlap the next slice, but any other shuffle needs that shared memory.
+    two_slots = tiling.width > tiling.slice_width and not (any(shuffled) or shuffles_kept or work)
+    out_slots = _SLOT_BYTES // (tiling.slice_width * out.dtype.itemsize) if product.sink else 1 + two_slots
     half_b = (1, b.rows // 2, b.columns) if b.transposed else (1, b.rows, b.columns // 2)
     is_long_fp8 = product.is_fp8 and product.k > LONGEST_FP8_SUM.value
     promotes = bool(product.k_block) or (is_long_fp8 and not policy.fast_sums)
@@ -56,7 +60,7 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
             b=b,
             out=staged,
             stages=policy.stages,
-            out_slots=2 if two_slots else 1,
+            out_slots=out_slots,
             shuffled=shuffled,
             accumulator_layout=gl.NVMMADistributedLayout([3, 0], [_WARPS, 1], wgmma_shape),
             gather_layout=_in_vectors(a._replace(transposed=False), dtype),
@@ -65,6 +69,8 @@ def layouts(product: Product, tiling: Tiling, policy: GemmPolicy) -> dict[str, A
             # The three warpgroups' registers a thread add up to 504. Gathering holds eight row addresses.
             producer_registers=56 if gathers else 40,
             consumer_registers=224 if gathers else 232,
+            claims_tiles=pays_to_claim(product),
+            shuffles_kept=shuffles_kept,
             copies_scales=copies_scales,
             fetches_early=tiling.columns == PROMOTED_COLUMNS.value or are_by_row,
             gathers=gathers,
@@ -81,11 +87,11 @@ def _is_worth_shuffling(operand: Buffer) -> bool:
 
 def _box(rows: int, columns: int, dtype: torch.dtype, transposed: bool) -> Box:
     shape = (columns, rows) if transposed else (rows, columns)
-    return Box(*shape, _swizzled(dtype), transposed)
+    return Box(*shape, _swizzled(dtype, span=min(shape[1] * dtype.itemsize, 128)), transposed)
 
 
-def _swizzled(dtype: torch.dtype, rank: int = 2) -> Any:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * dtype.itemsize, rank=rank)
+def _swizzled(dtype: torch.dtype, rank: int = 2, span: int = 128) -> Any:
+    return gl.NVMMASharedLayout(swizzle_byte_width=span, element_bitwidth=8 * dtype.itemsize, rank=rank)
 
 
 def _in_vectors(box: Box, dtype: torch.dtype) -> Any:

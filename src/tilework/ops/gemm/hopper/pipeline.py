@@ -26,6 +26,7 @@ def make_ring(factors: Factors, staging: Staging) -> Ring:
     a = gl.allocate_shared_memory(dtype, [2 * stages, staging.a.rows, staging.a.columns], staging.a.layout)
     b = gl.allocate_shared_memory(dtype, [stages, staging.b.rows, staging.b.columns], staging.b.layout)
     a_scales, b_scales = scales.allocate(staging)
+    next_tile = gl.allocate_shared_memory(gl.int32, [stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     ready = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(stages):
@@ -35,7 +36,7 @@ def make_ring(factors: Factors, staging: Staging) -> Ring:
         )
         mbarrier.init(free.index(stage), count=2)
     fence_async_shared()
-    return Ring(a, b, a_scales, b_scales, ready, free)
+    return Ring(a, b, a_scales, b_scales, next_tile, ready, free)
 
 
 @gluon.jit

@@ -10,10 +10,13 @@ from tilework.ops.gemm.product import Product
 from tilework.runtime.counts import least
 from tilework.runtime.launch import Varying
 from tilework.runtime.sizes import ceil_div
-from tilework.tile.prefetch import prefetch_runs
 
 _PIECE = tl.constexpr(2048)  # bytes that one thread prefetches
 _MOST_PIECES = tl.constexpr(128)
+
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], 2048; mov.b32 $0, 0; }"
+)
 
 
 class Ahead(NamedTuple):
@@ -32,7 +35,7 @@ def read_ahead(ahead: Ahead, tile: Tile, tiling: Tiling) -> None:
     in_group = tile.first_column // tiling.width * ahead.in_tile + in_tile
     wanted = (in_tile < ahead.in_tile) & (in_group < ahead.in_group)
     addresses = ahead.pointer.to(tl.int64) + tl.cast(tile.group, tl.int64) * ahead.group_stride + in_group
-    prefetch_runs(addresses, tl.where(wanted, _PIECE, 0))
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [addresses, wanted.to(tl.int32)], tl.int32, False, 1)
 
 
 def ahead_of(product: Product, tiling: Tiling) -> Ahead | None:

@@ -55,8 +55,10 @@ def choose(product: Product, gpu: Gpu, tile_m: int, **settled: Any) -> GemmPolic
         else:
             tile_n //= 2
     policy = GemmPolicy(pipeline, "direct", tile_m, tile_n, tile_k, warps, stages, **settled)
+    if _is_thin(product, tile_m):
+        return _thin(policy, product)
     if product.row_groups is not None:
-        return _split_long_columns(policy, product, gpu)
+        return _for_long_columns(policy, product, gpu)
     return policy if product.grouped or product.ranges else _spread(policy, product, gpu)
 
 
@@ -115,13 +117,36 @@ def _shape_for_planes(product: Product, tile_m: int) -> tuple[int, int, int, int
     return (64, 512, 4, 3) if tile_m <= 32 else (128, 256, 8, 3)
 
 
-def _split_long_columns(policy: GemmPolicy, product: Product, gpu: Gpu) -> GemmPolicy:
-    """For one row to a tile. Split-K's merge costs a launch, which only a long K on too few SMs repays."""
+def _is_thin(product: Product, tile_m: int) -> bool:
+    """Whether it is an adapter's, over many rows: it reads one tall matrix, and multiplies little."""
+    if product.dtype.itemsize != 2 or product.decode or product.parts > 1:
+        return False
+    if product.ranges:
+        return min(product.rows_in_a, product.columns) <= 32
+    return product.grouped and tile_m == 128 and product.columns <= 32
+
+
+def _thin(policy: GemmPolicy, product: Product) -> GemmPolicy:
+    """Small blocks, so that several on an SM keep memory busy."""
+    tile_n, stages = clamp(power_of_two(product.columns), 16, 128), 3 if product.ranges else 4
+    return replace(policy, tile_n=tile_n, tile_k=min(policy.tile_k, 64), warps=4, stages=stages)
+
+
+def _for_long_columns(policy: GemmPolicy, product: Product, gpu: Gpu) -> GemmPolicy:
+    """For one row to a tile, and a long K on too few SMs.
+
+    Split-K's merge costs a launch. With Hopper's shared memory, more stages do better.
+    """
+    leaves_sms_idle = 2 * product.tiles(1, policy.tile_n) <= gpu.processors
+    is_plain = not product.decode and product.dtype != torch.float32
+    if gpu.is_hopper and is_plain and leaves_sms_idle and product.k_bytes > _LONG_K:
+        if product.is_fp8:  # only wgmma multiplies it at full speed, and that takes 64 columns
+            return replace(policy, stages=5 if policy.tile_k > 128 else 8)
+        return replace(policy, tile_n=32, warps=2, stages=10)
     if product.k_bytes < 2 * _LONG_K:
         return policy
-    splits = 2 if 2 * product.tiles(1, policy.tile_n) <= gpu.processors else 1
     # With PDL, blocks crowd onto the SMs that are free first, which then cannot decode fast enough.
-    return replace(policy, split_k=splits, overlap=policy.overlap and not product.decode)
+    return replace(policy, split_k=1 + leaves_sms_idle, overlap=policy.overlap and not product.decode)
 
 
 def _spread(policy: GemmPolicy, product: Product, gpu: Gpu) -> GemmPolicy:

@@ -69,9 +69,7 @@ def sink_epilogue(
     first = open_window(extent, tile, tl.arange(0, tiling.rows), tl.arange(0, tiling.slice_width))
     for place in tl.static_range(len(slices)):
         window = move_window(first, extent, place * tiling.slice_width)
-        fusion.function(
-            fusion.sink, window, arguments_of(fusion, window, slices[place], fetch(fusion, window))
-        )
+        fusion.function(fusion.sink, window, arguments_of(fusion, slices[place], fetch(fusion, window)))
 
 
 @triton.jit

@@ -6,8 +6,9 @@ from triton.experimental.gluon import language as gl
 
 from tilework.ops.gemm.common.arguments import Extent, Fusion, Tile, Window
 from tilework.ops.gemm.common.fusion import finish, load_operand, store
-from tilework.ops.gemm.common.partitioner import move_window, open_window
+from tilework.ops.gemm.common.partitioner import locate, move_window, open_window
 from tilework.ops.gemm.hopper.decoding.arguments import PAIRED, UNIT
+from tilework.ops.gemm.hopper.epilogue import finish_and_shuffle_kept, prefetch
 
 _ROW_TO_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1]))
 
@@ -34,7 +35,7 @@ def _window(part: tl.tensor, extent: Extent, tile: Tile, PLACE: gl.constexpr, LA
 def fetch_vectors(
     blank: tl.tensor, fusion: Fusion, extent: Extent, tile: Tile, FIRST: gl.constexpr, UNITS: gl.constexpr
 ) -> tl.tuple:
-    """Each unit's operands, so that they arrive during the K loop. Whole matrices would not fit, and wait."""
+    """Each unit's operands, so that they arrive during the K loop. A whole matrix gets only as far as L2."""
     part = _parts_of(blank, extent)[0]
     OWN: gl.constexpr = part.type.layout
     # A thread's results span a quarter of the rows. Loading a value for each would take as many registers.
@@ -47,6 +48,9 @@ def fetch_vectors(
             if fusion.operands[place].row_stride is None:
                 values += (load_operand(fusion.operands[place], own),)
             elif fusion.operands[place].column_stride is not None:
+                column = gl.minimum(tile.first_column + (FIRST + unit) * part.shape[1], extent.columns - 1)
+                lines = locate(fusion.operands[place], by_row, column)
+                prefetch(gl.where(by_row.live_rows, lines, fusion.operands[place].pointer))
                 values += (tile.group,)  # only holds the place
             elif unit == 0:
                 values += (load_operand(fusion.operands[place], by_row),)
@@ -66,9 +70,13 @@ def finish_units(
     FIRST: gl.constexpr,
 ) -> None:
     OWN: gl.constexpr = _parts_of(accumulators[0], extent)[0].type.layout
+    WIDE: gl.constexpr = _wide(UNIT if extent.pairing == "none" else UNIT // 2)
+    # In its own layout, a thread would move a matrix two bytes at a time, with an address for each row.
+    SHUFFLES: gl.constexpr = accumulators[0].shape[1] >= 64
     for unit in gl.static_range(len(accumulators)):
         parts = _parts_of(accumulators[unit], extent)
         own = _window(parts[0], extent, tile, FIRST + unit, OWN)
+        wide = _window(parts[0], extent, tile, FIRST + unit, WIDE)
         values: tl.tuple = ()
         for place in gl.static_range(fusion.operand_count):
             value = fetched[unit * fusion.operand_count + place]
@@ -76,9 +84,21 @@ def finish_units(
                 values += (value,)
             elif fusion.operands[place].column_stride is None:
                 values += (gl.convert_layout(value, OWN),)
+            elif SHUFFLES:
+                values += (gl.convert_layout(load_operand(fusion.operands[place], wide), OWN),)
             else:
                 values += (load_operand(fusion.operands[place], own),)
-        STORE(finish(fusion, own, parts, values), fusion, own, extent, tile, FIRST + unit)
+        if SHUFFLES and fusion.keeps:
+            result = finish_and_shuffle_kept(fusion, wide, parts, values, WIDE)
+        else:
+            result = finish(fusion, own, parts, values)
+        STORE(result, fusion, own, extent, tile, FIRST + unit)
+
+
+@gluon.constexpr_function
+def _wide(columns: int) -> gl.BlockedLayout:
+    """Each thread has 8 consecutive columns."""
+    return gl.BlockedLayout([1, 8], [32 // (columns // 8), columns // 8], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -93,6 +113,5 @@ def cshuffle_store(
     result: tl.tensor, fusion: Fusion, own: Window, extent: Extent, tile: Tile, PLACE: gl.constexpr
 ) -> None:
     """Transpose through shared memory, so that each thread stores 8 consecutive columns."""
-    across: gl.constexpr = result.shape[1] // 8
-    WIDE: gl.constexpr = gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
+    WIDE: gl.constexpr = _wide(result.shape[1])
     store(fusion, _window(result, extent, tile, PLACE, WIDE), gl.convert_layout(result, WIDE))

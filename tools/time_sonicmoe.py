@@ -1,0 +1,156 @@
+"""Time both passes at 8192 tokens in bf16 beside SonicMoE 0.1.2, with gradients for x, logits and weights.
+
+Usage: python tools/time_sonicmoe.py. SonicMoE's own tuner takes minutes a shape, so each of its six GEMMs
+gets the best of nine tiles here.
+"""
+
+import functools
+import math
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+
+import torch
+import triton
+
+from tilework.bench.layer.cases import parse_shape
+from tilework.bench.layer.contenders import build_tilework
+from tilework.bench.layer.grid import weight_copies
+from tilework.bench.layer.training import gradient_check
+
+MODELS, TOKENS, STEPS, TURNS, DEVICE = ("qwen3", "olmoe", "dsv3", "mixtral"), 8192, 4, 5, "cuda"
+TILES = [  # rows, columns, ping-pong, and the cluster's height and width
+    *((128, columns, True, 2, 1) for columns in (192, 128)),
+    *((128, 256, False, *cluster) for cluster in ((2, 1), (1, 1), (1, 2))),
+    *((256, columns, False, 2, 1) for columns in (128, 192)),
+    (192, 128, True, 2, 1),
+    (128, 192, True, 1, 2),
+]
+
+
+def microseconds(work, count, on_gpu=True):
+    """Of a burst after a pause. For the GPU's time, it spins until the host is well ahead."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    time.sleep(0.015 * count)
+    if on_gpu:
+        torch.cuda._sleep(3_000_000 * count)
+    began = time.perf_counter()
+    start.record()
+    for _ in range(count):
+        work()
+    end.record()
+    torch.cuda.synchronize()
+    return (start.elapsed_time(end) * 1e3 if on_gpu else (time.perf_counter() - began) * 1e6) / count
+
+
+def steer(tiles):
+    """Give each of its GEMMs the best of `tiles`. Return the choices, which the first calls fill in."""
+    from quack import gemm_interface
+    from quack.autotuner import AutotuneConfig
+    from quack.gemm_config import GemmConfig
+    from sonicmoe.functional.reduction_over_k_gather import token_gather_sum_kernel
+
+    configs = [GemmConfig(m, n, pingpong, False, cluster_m=h, cluster_n=w) for m, n, pingpong, h, w in tiles]
+    chosen = {}  # None stands for its default
+
+    def best(gemm, a, b, *arguments, config, **keywords):
+        def run(config):
+            return gemm(a, b, *arguments, config=config, **keywords)
+
+        def cost(config):
+            if gathers and config.cluster_n > 1:  # it has no such kernel
+                return math.inf
+            try:
+                run(config)
+            except Exception as error:
+                print(f"Left out {config}: {error!r:.100}")
+                return math.inf
+            return microseconds(functools.partial(run, config), 2)
+
+        gathers = keywords.get("A_idx") is not None
+        key = gemm, a.shape, a.stride(), b.shape, b.stride(), gathers
+        if key not in chosen:
+            costs = {each: cost(each) for each in configs}
+            chosen[key] = min(costs, key=costs.get) if min(costs.values()) < math.inf else None
+        return run(chosen[key])
+
+    for name in ("gemm_tuned", "gemm_gated_tuned", "gemm_dgated_tuned"):
+        tuner = getattr(gemm_interface, name)
+        tuner.configs, tuner.fn = [AutotuneConfig(config=configs[0])], functools.partial(best, tuner.fn)
+    sums = (2048, 1, 8), (1024, 1, 4), (2048, 2, 8), (1024, 2, 4), (1024, 8, 8), (2048, 4, 8)
+    token_gather_sum_kernel.configs = [
+        triton.Config({"BLOCK_H": width, "BLOCK_K": routes}, warps, 4) for width, routes, warps in sums
+    ][: len(tiles)]
+    return chosen
+
+
+def build_sonicmoe(shape, weights):
+    """The layer, and its own gate_up, which is interleaved."""
+    from sonicmoe import functional
+
+    gate_up = weights.gate_up.detach().unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).requires_grad_()
+
+    def layer(x, logits):
+        # It multiplies by the router itself, which we are not charged for.
+        functional.F = SimpleNamespace(linear=lambda *_: logits)
+        first, second = gate_up.permute(1, 2, 0), weights.down.permute(1, 2, 0)
+        return functional.moe_TC_softmax_topk_layer(x, logits.mT, first, None, second, None, shape.k, 0)[0]
+
+    return layer, gate_up
+
+
+def checked_steps(shape, tokens):
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    (weights,) = weight_copies(shape, tokens, torch.bfloat16, None, generator, most=1)
+    x, upstream = torch.randn(
+        2, tokens, shape.hidden, dtype=torch.bfloat16, device=DEVICE, generator=generator
+    )
+    logits = shape.random_logits(tokens, generator)
+    check = gradient_check(x, logits, weights, shape.k, upstream)
+    x, logits, gate_up, down = (
+        each.requires_grad_() for each in (x.clone(), logits, weights.gate_up, weights.down)
+    )
+
+    def step(layer, gate_up):
+        return torch.autograd.grad(layer(x, logits), (x, logits, gate_up, down), upstream)
+
+    ours = functools.partial(step, build_tilework(shape, weights), gate_up)
+    theirs = functools.partial(step, *build_sonicmoe(shape, weights))
+    found = list(theirs())
+    found[2] = found[2].unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+    errors = check.error_of(ours()), check.error_of(found)
+    assert all(error < check.tolerance for error in errors), errors
+    return {"Tilework": ours, "SonicMoE": theirs}
+
+
+def compile_tile(tile):
+    steer([tile])
+    checked_steps(parse_shape("8x2x2048x512"), 512)
+
+
+def peak_mebibytes(step):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    step()
+    return (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
+
+
+def compare(model):
+    steps = checked_steps(parse_shape(model), TOKENS)
+    cases = [(name, on_gpu) for on_gpu in (True, False) for name in steps]
+    turns = [[microseconds(steps[name], STEPS, on_gpu) for name, on_gpu in cases] for _ in range(TURNS)]
+    times = dict(zip(cases, map(statistics.median, zip(*turns, strict=True)), strict=True))
+    for name, step in steps.items():
+        on_gpu, wall, peak = times[name, True], times[name, False], peak_mebibytes(step)
+        print(f"{model}, {name}: {on_gpu:.0f} us on the GPU, {wall:.0f} by the clock, peak {peak:.0f} MiB")
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(len(TILES), multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        list(pool.map(compile_tile, TILES))  # they fill its cache on disk
+    steer(TILES)
+    for model in MODELS:
+        compare(model)
