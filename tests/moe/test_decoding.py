@@ -107,6 +107,15 @@ def test_prefetching_changes_no_bit(hopper, k):
         assert torch.equal(*(tw.moe_layer(x, logits, experts, k, policy=each) for each in policies))
 
 
+def test_a_product_that_sums_the_routes_quantises_its_inputs_after_any_first_product():
+    experts = random_experts(8, 256, 128, torch.bfloat16, "meta").quantize("fp8-block")
+    arguments = *random_tokens(1, experts, torch.bfloat16), experts, 2
+    usual = tw.explain(tw.moe_layer, *arguments, gpu="h100").policy
+    could_quantize = tw.GemmPolicy("hopper", "cshuffle", 128, 256, 128, 8, 4)
+    policy = replace(usual, gate_up=could_quantize, down=replace(usual.down, tile_m=128), read_ahead=0)
+    assert tw.explain(tw.moe_layer, *arguments, gpu="h100", policy=policy).launches[-1].arguments["QUANTIZES"]
+
+
 def test_one_token_takes_two_launches_and_more_must_be_sorted():
     experts = random_experts(8, 256, 128, torch.bfloat16, "meta")
     x, logits = random_tokens(2, experts)

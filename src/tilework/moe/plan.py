@@ -53,7 +53,7 @@ def layer_launches(problem: LayerProblem, policy: MoePolicy, gpu: Gpu) -> Iterat
             yield from _quantize_routes(gate_up, policy.quantize_tokens, gpu, layout, problem.slots)
         else:  # quantising the tokens does not need their routes, so it overlaps the routing
             yield from _quantize(gate_up, policy.quantize_tokens, gpu, beside=bool(routing))
-        work = None if down.earlier else down.quantization  # an adapter reads the floats
+        work = None if down.earlier or sums_in_down else down.quantization  # those two read the floats
         if work and policy.gate_up.backend.quantizes(gate_up, policy.gate_up, work):
             gate_up, down = gate_up.quantizing_out(work), replace(down, quantization=None)
         yield from _multiply(problem, gate_up, policy.gate_up, gpu)
