@@ -4,12 +4,11 @@ Usage: python tools/time_lora.py. It needs PEFT and a GPU of 40 GiB. The weights
 """
 
 import copy
-import statistics
-import time
 
 import torch
 from peft import LoraConfig, get_peft_model
 from time_models import MODELS
+from time_steps import times_in_turns
 from transformers import AutoModelForCausalLM
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
@@ -18,7 +17,7 @@ from tilework.hf._hook import read_experts
 from tilework.moe.quantize import quantized
 
 CONFIG, DEVICE, LAYERS = MODELS["Qwen3-30B-A3B, 12 layers"], "cuda", 48
-TOKENS, MODEL_TOKENS, STEPS, TURNS = 8192, 2048, 4, 5
+TOKENS, MODEL_TOKENS = 8192, 2048
 
 
 class Layer(torch.nn.Module):
@@ -55,10 +54,10 @@ def steps():
     def step_of(layer):
         leaves = [x, weights, *(each for each in layer.parameters() if each.requires_grad)]
 
-        def step():
-            before = torch.cuda.memory_allocated()
+        def step(allocated=int):  # asking for the memory takes the host long, so a timed step does not
+            before = allocated()
             out = layer(x, ids, weights)
-            held = torch.cuda.memory_allocated() - before
+            held = allocated() - before
             torch.autograd.grad(out, leaves, upstream)
             return held / 2**20
 
@@ -72,20 +71,10 @@ def steps():
     }
 
 
-def microseconds(step):
-    time.sleep(0.1)  # a GPU under steady load lowers its clocks
-    start = time.perf_counter()
-    for _ in range(STEPS):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / STEPS * 1e6
-
-
 def compare(contenders):
-    held = {name: step() for name, step in contenders.items()}
-    turns = [list(map(microseconds, contenders.values())) for _ in range(TURNS)]
-    for name, times in zip(contenders, zip(*turns, strict=True), strict=True):
-        print(f"{name}: {statistics.median(times):.0f} us, and holds {held[name]:.0f} MiB", flush=True)
+    held = {name: step(torch.cuda.memory_allocated) for name, step in contenders.items()}
+    for name, times in times_in_turns(contenders).items():
+        print(f"{name}: {times}, and holds {held[name]:.0f} MiB", flush=True)
 
 
 def peak_gibibytes(rank):

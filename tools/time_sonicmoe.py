@@ -7,20 +7,19 @@ gets the best of nine tiles here.
 import functools
 import math
 import multiprocessing
-import statistics
-import time
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
 import torch
 import triton
+from time_steps import microseconds, times_in_turns
 
 from tilework.bench.layer.cases import parse_shape
 from tilework.bench.layer.contenders import build_tilework
 from tilework.bench.layer.grid import weight_copies
 from tilework.bench.layer.training import gradient_check
 
-MODELS, TOKENS, STEPS, TURNS, DEVICE = ("qwen3", "olmoe", "dsv3", "mixtral"), 8192, 4, 5, "cuda"
+MODELS, TOKENS, DEVICE = ("qwen3", "olmoe", "dsv3", "mixtral"), 8192, "cuda"
 TILES = [  # rows, columns, ping-pong, and the cluster's height and width
     *((128, columns, True, 2, 1) for columns in (192, 128)),
     *((128, 256, False, *cluster) for cluster in ((2, 1), (1, 1), (1, 2))),
@@ -28,22 +27,6 @@ TILES = [  # rows, columns, ping-pong, and the cluster's height and width
     (192, 128, True, 2, 1),
     (128, 192, True, 1, 2),
 ]
-
-
-def microseconds(work, count, on_gpu=True):
-    """Of a burst after a pause. For the GPU's time, it spins until the host is well ahead."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    time.sleep(0.015 * count)
-    if on_gpu:
-        torch.cuda._sleep(3_000_000 * count)
-    began = time.perf_counter()
-    start.record()
-    for _ in range(count):
-        work()
-    end.record()
-    torch.cuda.synchronize()
-    return (start.elapsed_time(end) * 1e3 if on_gpu else (time.perf_counter() - began) * 1e6) / count
 
 
 def steer(tiles):
@@ -140,12 +123,8 @@ def peak_mebibytes(step):
 
 def compare(model):
     steps = checked_steps(parse_shape(model), TOKENS)
-    cases = [(name, on_gpu) for on_gpu in (True, False) for name in steps]
-    turns = [[microseconds(steps[name], STEPS, on_gpu) for name, on_gpu in cases] for _ in range(TURNS)]
-    times = dict(zip(cases, map(statistics.median, zip(*turns, strict=True)), strict=True))
-    for name, step in steps.items():
-        on_gpu, wall, peak = times[name, True], times[name, False], peak_mebibytes(step)
-        print(f"{model}, {name}: {on_gpu:.0f} us on the GPU, {wall:.0f} by the clock, peak {peak:.0f} MiB")
+    for name, times in times_in_turns(steps).items():
+        print(f"{model}, {name}: {times}, peak {peak_mebibytes(steps[name]):.0f} MiB")
 
 
 if __name__ == "__main__":
