@@ -7,12 +7,13 @@ gets the best of nine tiles here.
 import functools
 import math
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
 import torch
 import triton
-from time_steps import microseconds, times_in_turns
+from time_steps import times_in_turns
 
 from tilework.bench.layer.cases import parse_shape
 from tilework.bench.layer.contenders import build_tilework
@@ -27,6 +28,18 @@ TILES = [  # rows, columns, ping-pong, and the cluster's height and width
     (192, 128, True, 2, 1),
     (128, 192, True, 1, 2),
 ]
+
+
+def milliseconds_of_two(work):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    time.sleep(0.03)
+    torch.cuda._sleep(6_000_000)  # until the host is ahead
+    start.record()
+    work(), work()
+    end.record()
+    torch.cuda.synchronize()
+    return start.elapsed_time(end)
 
 
 def steer(tiles):
@@ -51,7 +64,7 @@ def steer(tiles):
             except Exception as error:
                 print(f"Left out {config}: {error!r:.100}")
                 return math.inf
-            return microseconds(functools.partial(run, config), 2)
+            return milliseconds_of_two(functools.partial(run, config))
 
         gathers = keywords.get("A_idx") is not None
         key = gemm, a.shape, a.stride(), b.shape, b.stride(), gathers

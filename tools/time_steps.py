@@ -5,31 +5,36 @@ import time
 
 import torch
 
-STEPS, TURNS = 8, 5
+_STEPS, _TURNS = 8, 3
+_PAUSE = 0.06  # seconds. A GPU under steady load lowers its clocks
 
 
-def microseconds(step, count=STEPS, on_gpu=True):
-    """Of a step, in a burst after a pause. For the GPU's time, it spins until the host is well ahead."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    time.sleep(0.015 * count)  # a GPU under steady load lowers its clocks
-    if on_gpu:
-        torch.cuda._sleep(16_000_000 * count)
-    began = time.perf_counter()
-    start.record()
-    for _ in range(count):
+def gpu_microseconds(step):
+    """The sum of one step's kernels."""
+    time.sleep(_PAUSE)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
-    end.record()
+        torch.cuda.synchronize()
+    return sum(each.device_time for each in profile.events() if each.device_type.name == "CUDA")
+
+
+def wall_microseconds(step):
+    time.sleep(_PAUSE)
+    start = time.perf_counter()
+    for _ in range(_STEPS):
+        step()
     torch.cuda.synchronize()
-    return (start.elapsed_time(end) * 1e3 if on_gpu else (time.perf_counter() - began) * 1e6) / count
+    return (time.perf_counter() - start) / _STEPS * 1e6
 
 
 def times_in_turns(steps):
-    """By name, a sentence with each step's median times."""
-    cases = [(name, on_gpu) for on_gpu in (True, False) for name in steps]
-    turns = [[microseconds(steps[name], on_gpu=on_gpu) for name, on_gpu in cases] for _ in range(TURNS)]
-    times = dict(zip(cases, map(statistics.median, zip(*turns, strict=True)), strict=True))
+    """By name, each step's median times in words. The clock goes first: a profiler slows later launches."""
+    torch.cuda.synchronize()
+    medians = [
+        map(statistics.median, zip(*[list(map(timer, steps.values())) for _ in range(_TURNS)], strict=True))
+        for timer in (wall_microseconds, gpu_microseconds)
+    ]
     return {
-        name: f"{times[name, True]:.0f} us on the GPU, {times[name, False]:.0f} by the clock"
-        for name in steps
+        name: f"{on_gpu:.0f} us on the GPU, {wall:.0f} by the clock"
+        for name, wall, on_gpu in zip(steps, *medians, strict=True)
     }

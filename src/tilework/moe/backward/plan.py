@@ -77,15 +77,16 @@ def backward_launches(problem: BackwardProblem, policy: BackwardPolicy, gpu: Gpu
             launches = frozen_launches(product, stage.projection, layout.ends, tiles, gpu)
         else:
             launches = product_launches(product, tiles, gpu)
-        # A sink's FMAs would depend on which gradients are wanted, and with them each one's bits.
-        yield from (replace(each, contracts=product.sink is None) for each in launches)
+        # A sink's FMAs depend on which gradients are wanted, and so would each one's last bits. Hopper's
+        # keeps them, since its tensor cores wait for every instruction of the epilogue.
+        contracts = product.sink is None or tiles.pipeline == "hopper"
+        yield from (replace(each, contracts=contracts) for each in launches)
 
     yield from converting_launches(problem.experts, problem.x.dtype)
     yield from counting_launches(sort, policy.sorting, gpu)
     yield from placing_launches(sort, policy.sorting, gpu, layout, write_with_ends)
     dots = _dots(problem, policy.down_dgrad)
-    has_slabs = products.has_slabs(problem)
-    if products.goes_past_down(problem) or not (has_slabs or problem.wanted == "down_bias"):
+    if problem.wanted != "down_bias":
         yield from dgrad(down, products.down_dgrad(problem, dots), policy.down_dgrad)
     if dots is not None:
         yield from _route_weights(problem, dots, layout.compact.rows, gpu)
@@ -99,11 +100,7 @@ def backward_launches(problem: BackwardProblem, policy: BackwardPolicy, gpu: Gpu
         (down, policy.down_wgrad, products.goes_past_down(problem)),
     ):
         yield from thin(*stage.thin_products(follows_dgrad))
-        if stage is down and has_slabs:
-            for activations, wgrad in products.slabs(problem):
-                yield from dgrad(down, activations, _tiles(activations, tile_m, gpu))
-                yield from product_launches(wgrad, tiles or _tiles(wgrad, tile_m, gpu), gpu)
-        elif problem.wants(stage.name):
+        if problem.wants(stage.name):
             yield from product_launches(stage.wgrad(), tiles or _tiles(stage.wgrad(), tile_m, gpu), gpu)
 
 
