@@ -43,7 +43,7 @@ def layer(
         str | None,
         typer.Option(
             help="Any of vllm,vllm-tuned,sonicmoe,transformers,humming,humming-grouped,triton-kernels,"
-            "deepgemm (the default), batch-invariant, fast-sums or none."
+            "deepgemm (by default all of those), batch-invariant, fast-sums or none."
         ),
     ] = None,
     dtype: DtypeOption = None,
