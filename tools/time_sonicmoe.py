@@ -15,12 +15,12 @@ import torch
 import triton
 from time_steps import times_in_turns
 
-from tilework.bench.layer.cases import parse_shape
+from tilework.bench.layer.cases import Weights, interleaved, parse_shape
 from tilework.bench.layer.contenders import build_tilework
-from tilework.bench.layer.grid import weight_copies
-from tilework.bench.layer.training import gradient_check
+from tilework.bench.layer.training import training_case
+from tilework.bench.timing import peak_bytes
 
-MODELS, TOKENS, DEVICE = ("qwen3", "olmoe", "dsv3", "mixtral"), 8192, "cuda"
+MODELS, TOKENS, DEVICE = ("qwen3", "olmoe", "dsv3", "mixtral"), 8192, torch.device("cuda")
 TILES = [  # rows, columns, ping-pong, and the cluster's height and width
     *((128, columns, True, 2, 1) for columns in (192, 128)),
     *((128, 256, False, *cluster) for cluster in ((2, 1), (1, 1), (1, 2))),
@@ -43,7 +43,7 @@ def milliseconds_of_two(work):
 
 
 def steer(tiles):
-    """Give each of its GEMMs the best of `tiles`. Return the choices, which the first calls fill in."""
+    """Give each of its GEMMs the best of `tiles`."""
     from quack import gemm_interface
     from quack.autotuner import AutotuneConfig
     from quack.gemm_config import GemmConfig
@@ -57,8 +57,6 @@ def steer(tiles):
             return gemm(a, b, *arguments, config=config, **keywords)
 
         def cost(config):
-            if gathers and config.cluster_n > 1:  # it has no such kernel
-                return math.inf
             try:
                 run(config)
             except Exception as error:
@@ -80,45 +78,30 @@ def steer(tiles):
     token_gather_sum_kernel.configs = [
         triton.Config({"BLOCK_H": width, "BLOCK_K": routes}, warps, 4) for width, routes, warps in sums
     ][: len(tiles)]
-    return chosen
 
 
 def build_sonicmoe(shape, weights):
-    """The layer, and its own gate_up, which is interleaved."""
+    """`weights.gate_up` is interleaved."""
     from sonicmoe import functional
-
-    gate_up = weights.gate_up.detach().unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).requires_grad_()
 
     def layer(x, logits):
         # It multiplies by the router itself, which we are not charged for.
         functional.F = SimpleNamespace(linear=lambda *_: logits)
-        first, second = gate_up.permute(1, 2, 0), weights.down.permute(1, 2, 0)
+        first, second = weights.gate_up.permute(1, 2, 0), weights.down.permute(1, 2, 0)
         return functional.moe_TC_softmax_topk_layer(x, logits.mT, first, None, second, None, shape.k, 0)[0]
 
-    return layer, gate_up
+    return layer
 
 
 def checked_steps(shape, tokens):
-    generator = torch.Generator(DEVICE).manual_seed(0)
-    (weights,) = weight_copies(shape, tokens, torch.bfloat16, None, generator, most=1)
-    x, upstream = torch.randn(
-        2, tokens, shape.hidden, dtype=torch.bfloat16, device=DEVICE, generator=generator
-    )
-    logits = shape.random_logits(tokens, generator)
-    check = gradient_check(x, logits, weights, shape.k, upstream)
-    x, logits, gate_up, down = (
-        each.requires_grad_() for each in (x.clone(), logits, weights.gate_up, weights.down)
-    )
-
-    def step(layer, gate_up):
-        return torch.autograd.grad(layer(x, logits), (x, logits, gate_up, down), upstream)
-
-    ours = functools.partial(step, build_tilework(shape, weights), gate_up)
-    theirs = functools.partial(step, *build_sonicmoe(shape, weights))
+    case = training_case(shape, tokens, DEVICE)
+    weights = Weights(interleaved(case.weights.gate_up.detach()).requires_grad_(), case.weights.down)
+    ours = functools.partial(case.both_passes, build_tilework(shape, case.weights))
+    theirs = functools.partial(case._replace(weights=weights).both_passes, build_sonicmoe(shape, weights))
     found = list(theirs())
     found[2] = found[2].unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-    errors = check.error_of(ours()), check.error_of(found)
-    assert all(error < check.tolerance for error in errors), errors
+    errors = case.check.error_of(ours()), case.check.error_of(found)
+    assert all(error < case.check.tolerance for error in errors), errors
     return {"Tilework": ours, "SonicMoE": theirs}
 
 
@@ -127,17 +110,10 @@ def compile_tile(tile):
     checked_steps(parse_shape("8x2x2048x512"), 512)
 
 
-def peak_mebibytes(step):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    step()
-    return (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
-
-
 def compare(model):
     steps = checked_steps(parse_shape(model), TOKENS)
     for name, times in times_in_turns(steps).items():
-        print(f"{model}, {name}: {times}, peak {peak_mebibytes(steps[name]):.0f} MiB")
+        print(f"{model}, {name}: {times}, peak {peak_bytes(steps[name]) / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":

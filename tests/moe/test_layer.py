@@ -266,7 +266,10 @@ def test_persistent_blocks_claim_each_tile_once_in_both_products_and_every_repla
     with dirty_memory():
         first = tw.moe_layer(x, logits, experts, 4)
     expected = oracles.moe(x, experts, *oracles.route(logits, 4))
-    assert_close_in_eight_bits(first, expected, torch.int8) if scheme else assert_rows_close(first, expected)
+    if scheme:
+        assert_close_in_eight_bits(first, expected, torch.int8)
+    else:
+        assert_rows_close(first, expected)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = tw.moe_layer(x, logits, experts, 4)
     for _ in range(20):

@@ -100,6 +100,14 @@ def relative_error(output: torch.Tensor, expected: torch.Tensor) -> float:
     return (distance / length).max().item()
 
 
+def peak_bytes(work: Callable[[], Any]) -> int:
+    """The most that `work` adds on a GPU. Requested, not allocated: the allocator hands out whole blocks."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+    work()
+    return torch.cuda.memory_stats().get("requested_bytes.all.peak", 0) - before
+
+
 class _EagerRunner:
     """Runs one contender's passes and keeps their times."""
 
@@ -122,11 +130,7 @@ class _EagerRunner:
         if self.device.type != "cuda":
             self.contender(*self.inputs[0])
             return None
-        # Bytes requested rather than allocated: the allocator hands out whole cached blocks.
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
-        self.contender(*self.inputs[0])
-        return torch.cuda.memory_stats().get("requested_bytes.all.peak", 0) - before
+        return peak_bytes(lambda: self.contender(*self.inputs[0]))
 
     def _prepare(self) -> None:
         """Eager calls need nothing more."""

@@ -126,3 +126,8 @@ def _checked(shape: Shape) -> Shape:
     if shape.experts > MOST_EXPERTS:
         raise ValueError(f"{shape.name} has {shape.experts} experts, and Tilework takes {MOST_EXPERTS}.")
     return shape
+
+
+def interleaved(gate_up: torch.Tensor) -> torch.Tensor:
+    """Each gate's row beside its up's, as some peers take them."""
+    return gate_up.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)

@@ -12,8 +12,14 @@ from tilework.bench.report import OURS
 from tilework.runtime.checks import check_type
 from tilework.runtime.files import replacing
 
-_COLOURS = {OURS: "#d1495b", "vllm-tuned": "#00798c", "vllm": "#8fc1c9", "sonicmoe": "#edae49"}
-_COLOURS |= {"triton-kernels": "#66a182", "deepgemm": "#6a4c93"}
+_COLOURS = {
+    OURS: "#d1495b",
+    "vllm-tuned": "#00798c",
+    "vllm": "#8fc1c9",
+    "sonicmoe": "#edae49",
+    "triton-kernels": "#66a182",
+    "deepgemm": "#6a4c93",
+}
 _TICKS = (1, 1.5, 2, 3, 5, 8, 12)
 
 Series = dict[str, dict[int, float]]  # by contender and tokens

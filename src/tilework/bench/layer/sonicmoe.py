@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from tilework.bench.layer.cases import Layer, Shape, Weights
+from tilework.bench.layer.cases import Layer, Shape, Weights, interleaved
 
 # Columns, ping-pong and the cluster's height. Each is the best of nine; its own tuner takes minutes a shape.
 _FIRST, _SECOND = (256, False, 2), (256, False, 1)
@@ -16,8 +16,7 @@ def build_sonicmoe(shape: Shape, weights: Weights) -> Layer:
     from quack import gemm_interface
     from sonicmoe import functional
 
-    interleaved = weights.gate_up.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-    gate_up, down = interleaved.permute(1, 2, 0), weights.down.permute(1, 2, 0)
+    gate_up, down = interleaved(weights.gate_up).permute(1, 2, 0), weights.down.permute(1, 2, 0)
     first, second = _configs(*_FIRST), _configs(*_SECOND_BY_MODEL.get(shape.name, _SECOND))
 
     def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -16,28 +17,44 @@ _CALLS = 4  # in a pass, so that the host runs ahead of the GPU as it does in a 
 _TOLERANCE = 0.03  # right layers stay under 0.01 in bf16
 
 
-def time_training(shape: Shape, tokens: int, builders: Mapping[str, Builder], device: torch.device) -> Cell:
-    """By the wall clock, with gradients for x, the logits and both weights."""
+class TrainingCase(NamedTuple):
+    x: torch.Tensor
+    logits: torch.Tensor
+    weights: Weights
+    upstream: torch.Tensor
+    check: Check  # of the gradients, in the order of `both_passes`
+
+    @torch.enable_grad()
+    def both_passes(self, layer: Layer) -> tuple[torch.Tensor, ...]:
+        leaves = self.x, self.logits, self.weights.gate_up, self.weights.down
+        return torch.autograd.grad(layer(self.x, self.logits), leaves, self.upstream)
+
+
+def training_case(shape: Shape, tokens: int, device: torch.device) -> TrainingCase:
+    """Random, in bf16, with gradients for x, the logits and both weights."""
     generator = torch.Generator(device).manual_seed(0)
     (weights,) = weight_copies(shape, tokens, torch.bfloat16, None, generator, most=1)
     x, upstream = torch.randn(
         2, tokens, shape.hidden, dtype=torch.bfloat16, device=device, generator=generator
     )
     logits = shape.random_logits(tokens, generator)
-    check = gradient_check(x, logits, weights, shape.k, upstream)
-    leaves = [each.requires_grad_() for each in (x.clone(), logits, weights.gate_up, weights.down)]
-    layers = {name: build(shape, weights) for name, build in builders.items()}
+    check = _check(x, logits, weights, shape.k, upstream)
+    x, *_ = (each.requires_grad_() for each in (x.clone(), logits, weights.gate_up, weights.down))
+    return TrainingCase(x, logits, weights, upstream, check)
 
-    @torch.enable_grad()
-    def both_passes(layer: Layer) -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(layer(*leaves[:2]), leaves, upstream)
 
-    contenders = {name: functools.partial(both_passes, layer) for name, layer in layers.items()}
-    results = measure(contenders, [()] * _CALLS, check=check, device=device, graph=False)
+def time_training(shape: Shape, tokens: int, builders: Mapping[str, Builder], device: torch.device) -> Cell:
+    """By the wall clock."""
+    given = training_case(shape, tokens, device)
+    layers = {name: build(shape, given.weights) for name, build in builders.items()}
+    contenders = {name: functools.partial(given.both_passes, layer) for name, layer in layers.items()}
+    results = measure(contenders, [()] * _CALLS, check=given.check, device=device, graph=False)
     case: dict[str, str | int] = {"model": shape.name, "tokens": tokens}
     if device.type == "cuda":
         working = (name for name in layers if not results[name].failure)
-        case |= {f"{name} holds MiB": round(_held(layers[name], *leaves[:2]) / 2**20) for name in working}
+        case |= {
+            f"{name} holds MiB": round(_held(layers[name], given.x, given.logits) / 2**20) for name in working
+        }
     return Cell(case, results)
 
 
@@ -50,9 +67,7 @@ def _held(layer: Layer, x: torch.Tensor, logits: torch.Tensor) -> int:
 
 
 @torch.enable_grad()
-def gradient_check(
-    x: torch.Tensor, logits: torch.Tensor, weights: Weights, k: int, upstream: torch.Tensor
-) -> Check:
+def _check(x: torch.Tensor, logits: torch.Tensor, weights: Weights, k: int, upstream: torch.Tensor) -> Check:
     """In float64: the gradients of a few tokens, and those of the first token's first expert."""
     shares, ids = plain_routing(logits.double(), k)
     few = [each[:32].double().requires_grad_() for each in (x, logits)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilework.bench.layer.cases import Layer, Shape, Weights
+from tilework.bench.layer.cases import Layer, Shape, Weights, interleaved
 from tilework.bench.layer.choosing import at_its_best
 
 # Its own choice, which is persistent and uses TMA wherever there are tiles enough, and its plain kernel.
@@ -32,7 +32,7 @@ def build_triton_kernels(shape: Shape, weights: Weights) -> Layer:
 def _in_floats(shape: Shape, weights: Weights) -> Layer:
     from triton_kernels.matmul_ogs_details import opt_flags
 
-    layer = _layer(shape, weights, (_interleaved(weights.gate_up).mT, None), (weights.down.mT, None))
+    layer = _layer(shape, weights, (interleaved(weights.gate_up).mT, None), (weights.down.mT, None))
 
     def run(x: torch.Tensor, logits: torch.Tensor, constraints: dict[str, int]) -> torch.Tensor:
         opt_flags.reset_opt_flags_constraints()
@@ -54,12 +54,8 @@ def _in_mxfp4(shape: Shape, weights: Weights) -> Layer:
         stack, flex, scales = mxfp4_utils._swizzle_mxfp4(codes, scale)  # also sets vLLM's constraints
         return stack, PrecisionConfig(weight_scale=scales, flex_ctx=FlexCtx(rhs_data=flex))
 
-    first = swizzled(_interleaved(weights.gate_up.codes), _interleaved(weights.gate_up.scale))
+    first = swizzled(interleaved(weights.gate_up.codes), interleaved(weights.gate_up.scale))
     return _layer(shape, weights, first, swizzled(weights.down.codes, weights.down.scale))
-
-
-def _interleaved(gate_up: torch.Tensor) -> torch.Tensor:
-    return gate_up.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def _layer(shape: Shape, weights: Weights, first: Projection, second: Projection) -> Layer:

@@ -124,9 +124,8 @@ def _tiling(product: Product, policy: GemmPolicy) -> Tiling:
 
 
 def slice_width(product: Product, policy: GemmPolicy) -> int:
-    itemsize = (
-        4 if product.sink else product.out.buffer.dtype.itemsize
-    )  # a wider slice spills a sink's values
+    # A sink works in fp32, and a wider slice would spill.
+    itemsize = 4 if product.sink else product.out.buffer.dtype.itemsize
     return min(policy.tile_n // product.parts, _SLICE_BYTES // itemsize)
 
 
