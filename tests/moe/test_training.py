@@ -13,6 +13,7 @@ import oracles
 import tilework as tw
 from moe.layers import random_experts, random_tokens
 from support import LAYOUTS, assert_gradients_match, assert_rows_close, gradients
+from tilework.moe.backward import products as backward_products
 from tilework.moe.backward.rules import BACKWARD
 from tilework.pointwise import Program, trace
 from tilework.runtime.gpu import INTERPRETED, named_gpu
@@ -125,6 +126,24 @@ def test_nothing_to_sum(device, tokens, k, intermediate):
 def test_sizes_that_take_the_large_tiles(tokens, hidden, intermediate, dtype, keywords):
     experts = random_experts(16, hidden, intermediate, dtype, "cuda", biases=True, **keywords)
     check_given_routes(experts, random_tokens(tokens, experts)[0], *awkward_routes(tokens, 16, 4, "cuda"))
+
+
+@pytest.mark.parametrize("keywords", [{"biases": True}, {"interleaved": True}, {"gated": False}])
+def test_wide_experts_make_their_activations_in_slabs(device, monkeypatch, keywords):
+    tokens, hidden, width, slab = (3000, 1024, 4360, 2048) if device.type == "cuda" else (20, 16, 40, 16)
+    monkeypatch.setattr(backward_products, "MOST_ACTIVATION_BYTES", 0)
+    monkeypatch.setattr(backward_products, "SLAB_COLUMNS", slab)
+    BACKWARD.forget_plans()
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    experts = random_experts(4, hidden, width, dtype, device, **keywords)
+    x, logits = random_tokens(tokens, experts)
+    check_given_routes(experts, x, *awkward_routes(tokens, 4, 2, device))
+    upstream, expected = gradients(layer_of(experts), [x, logits, *tensors_of(experts)])
+    experts.down.requires_grad_()
+    plan = backward_plan(layer_of(experts)(x, logits, *tensors_of(experts)), upstream)
+    BACKWARD.forget_plans()
+    assert torch.equal(experts.down.grad, expected[3])
+    assert [each.name for each in plan.launches].count("activations") == 3
 
 
 def test_a_small_routing_weight_keeps_a_scaled_float16_gradient_finite(device):

@@ -86,7 +86,8 @@ def backward_launches(problem: BackwardProblem, policy: BackwardPolicy, gpu: Gpu
     yield from counting_launches(sort, policy.sorting, gpu)
     yield from placing_launches(sort, policy.sorting, gpu, layout, write_with_ends)
     dots = _dots(problem, policy.down_dgrad)
-    if problem.wanted != "down_bias":
+    has_slabs = products.has_slabs(problem)
+    if products.goes_past_down(problem) or not (has_slabs or problem.wanted == "down_bias"):
         yield from dgrad(down, products.down_dgrad(problem, dots), policy.down_dgrad)
     if dots is not None:
         yield from _route_weights(problem, dots, layout.compact.rows, gpu)
@@ -100,7 +101,11 @@ def backward_launches(problem: BackwardProblem, policy: BackwardPolicy, gpu: Gpu
         (down, policy.down_wgrad, products.goes_past_down(problem)),
     ):
         yield from thin(*stage.thin_products(follows_dgrad))
-        if problem.wants(stage.name):
+        if stage is down and has_slabs:
+            for activations, wgrad in products.slabs(problem):
+                yield from dgrad(down, activations, _tiles(activations, tile_m, gpu))
+                yield from product_launches(wgrad, tiles or _tiles(wgrad, tile_m, gpu), gpu)
+        elif problem.wants(stage.name):
             yield from product_launches(stage.wgrad(), tiles or _tiles(stage.wgrad(), tile_m, gpu), gpu)
 
 

@@ -17,6 +17,10 @@ from tilework.pointwise import Program, device_function
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.launch import Varying
 
+# Activations of more bytes than this are made again for down's wgrad, so many columns at a time.
+# That reads the pre-activations once more, which experts so wide hardly feel.
+MOST_ACTIVATION_BYTES, SLAB_COLUMNS = 2**28, 2048
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -37,10 +41,10 @@ class Stage:
         """An adapter's share goes through `update`, and joins the sums as a bias does."""
         weight, lora = self.projection.weight, self.projection.lora
         b = Buffer.dense("expanded weights", weight.shape, self.problem.x.dtype)
-        product = self._by_experts("dgrad", self.upstream, b if weight.is_quantized else weight.codes, out)
+        product = self.by_experts("dgrad", self.upstream, b if weight.is_quantized else weight.codes, out)
         if lora is None:
             return product
-        through_a = self._by_experts("dgrad of a", self._through_b().out, lora.a, update)
+        through_a = self.by_experts("dgrad of a", self._through_b().out, lora.a, update)
         return replace(product, biases=(Term.of(update),), earlier=(self._through_b(), through_a))
 
     def wgrad(self) -> Product:
@@ -68,10 +72,10 @@ class Stage:
         low = Buffer.dense(
             f"{role} for {self.name}", (self.problem.sort.routes, factor.shape[2]), factor.dtype
         )
-        product = self._by_experts(role, rows, factor, low)
+        product = self.by_experts(role, rows, factor, low)
         return replace(product, function=times_constant(self.projection.lora.scale))
 
-    def _by_experts(self, role: str, a: Term, b: Buffer, out: Buffer) -> Product:
+    def by_experts(self, role: str, a: Term, b: Buffer, out: Buffer) -> Product:
         sort, name = self.problem.sort, f"{role} of {self.name}"
         return Product(name, sort.routes, a, b, Term.of(out), grouped=True, routes=sorted_routes(sort))
 
@@ -103,31 +107,85 @@ def goes_past_down(problem: BackwardProblem) -> bool:
 
 
 def down_dgrad(problem: BackwardProblem, dots: Buffer | None = None) -> Product:
-    """With the activation's backward as its epilogue. If only the activations are wanted, K is empty."""
-    experts, routes, (stage, _) = problem.experts, problem.sort.routes, stages(problem)
-    width, dtype = experts.sizes[2], problem.x.dtype
+    """With the activation's backward as its epilogue."""
+    routes, width = problem.sort.routes, problem.experts.sizes[2]
     # Not yet scaled by the routing weight, these could overflow float16 where the gradient does not.
-    wide = torch.float32 if dtype == torch.float16 else dtype
-    product = stage.dgrad(
-        Buffer("sums", (routes, width), (0, 1), wide), Buffer.dense("update", (routes, width), wide)
+    wide = torch.float32 if problem.x.dtype == torch.float16 else problem.x.dtype
+    sums, update = (
+        Buffer("sums", (routes, width), (0, 1), wide),
+        Buffer.dense("update", (routes, width), wide),
     )
     if not goes_past_down(problem):
-        nothing = problem.upstream.view((experts.sizes[0], 0, width), (0, 0, 0))
-        product = replace(product, name="activations", b=nothing, biases=(), earlier=())
+        return _only_activations(problem, _activations(problem), 0)
     is_projected = any(name == "x" or name.startswith("gate_up") for name in problem.wanted.split())
-    sink = Sink(
+    stores_activations = problem.wants("down", "down_lora", "down_lora_b") and not has_slabs(problem)
+    results = (
         _projected(problem) if is_projected else None,
-        _activations(problem) if problem.wants("down", "down_lora", "down_lora_b") else None,
+        _activations(problem) if stores_activations else None,
+    )
+    return _into_sink(problem, stages(problem)[0].dgrad(sums, update), 0, *results, dots)
+
+
+def has_slabs(problem: BackwardProblem) -> bool:
+    if not problem.wants("down") or problem.wants("down_lora", "down_lora_b"):
+        return False
+    is_wide = problem.experts.sizes[2] > 2 * SLAB_COLUMNS and not is_transposed(
+        problem.experts.trained["down"]
+    )
+    return is_wide and _activations(problem).nbytes > MOST_ACTIVATION_BYTES
+
+
+def slabs(problem: BackwardProblem) -> Iterator[tuple[Product, Product]]:
+    """For each slab of columns, its activations and its share of down's wgrad."""
+    width, upstream, routes = problem.experts.sizes[2], stages(problem)[0].upstream, problem.sort.routes
+    for first in range(0, width, SLAB_COLUMNS):
+        slab = Buffer.dense("activations", (routes, min(SLAB_COLUMNS, width - first)), problem.x.dtype)
+        out = _columns(problem.gradients["down"], first, slab.shape[1])
+        rest = out, ends_of(problem), sorted_routes(problem.sort)
+        yield (
+            _only_activations(problem, slab, first),
+            outer_product("wgrad of down", upstream, Term.of(slab), *rest),
+        )
+
+
+def _only_activations(problem: BackwardProblem, out: Buffer, first: int) -> Product:
+    """The dgrad's epilogue after an empty K, for the columns from `first`."""
+    stage, nothing = (
+        stages(problem)[0],
+        problem.upstream.view((problem.experts.sizes[0], 0, out.shape[1]), (0, 0, 0)),
+    )
+    product = stage.by_experts(
+        "dgrad", stage.upstream, nothing, Buffer("sums", out.shape, (0, 1), torch.float32)
+    )
+    return _into_sink(problem, replace(product, name="activations"), first, None, out, None)
+
+
+def _into_sink(problem: BackwardProblem, product: Product, first: int, *results: Buffer | None) -> Product:
+    """`results` are the Sink's first three fields."""
+    experts, routes, (projected, activations, dots) = problem.experts, problem.sort.routes, results
+    activation, derivative = (
+        device_function(Program.parse(each)) for each in (experts.activation, experts.derivative)
+    )
+    sink = Sink(
+        projected,
+        activations,
         dots,
         Varying(routes),
-        width,
+        product.columns,
         experts.pairing,
-        *(device_function(Program.parse(each)) for each in (experts.activation, experts.derivative)),
+        activation,
+        derivative,
     )
+    width = experts.sizes[2]
     side_by_side = problem.kept.view((2, routes, width), (width, problem.kept.shape[2], 1))
+    side_by_side = _columns(side_by_side, first, product.columns)
     parts = [side_by_side.select(part).permute(1, 2) for part in range(2 if experts.gated else 1)]
     operands = tuple(Term.of(each, gather=1) for each in (problem.weights.view((routes, 1), (1, 0)), *parts))
     return replace(product, function=through_activation, is_linear=False, operands=operands, sink=sink)
+
+
+def _columns(stack: Buffer, first: int, count: int) -> Buffer:
+    return stack.permute(2, 0, 1).select(first, count).permute(1, 2, 0)
 
 
 def gate_up_dgrad(problem: BackwardProblem) -> Product:
