@@ -134,6 +134,23 @@ def test_factors_in_pefts_layout_are_not_kept_twice(device):
         assert_rows_close(found.flatten(1), wanted.flatten(1), torch.float16)
 
 
+@pytest.mark.parametrize(("count", "ranks"), [(1, (2, 2)), (4, (1, 5)), (19, (16, 3))])
+def test_gradients_lie_as_pefts_factors_do(device, count, ranks):
+    experts = random_experts(count, HIDDEN, INTERMEDIATE, torch.float16, device)
+    x, logits = random_tokens(20, experts)
+    dense = random_factors(experts, ranks)
+    pefts = [each.permute(1, 2, 0).contiguous().permute(2, 0, 1) for each in dense]
+    pefts[::2] = dense[::2]
+
+    def layer(*factors):
+        return tw.moe_layer(x, logits, adapted(experts, ranks, factors), 1)
+
+    upstream, expected = gradients(layer, dense)
+    for found, wanted, factor in zip(gradients(layer, pefts, upstream)[1], expected, pefts, strict=True):
+        assert torch.equal(found, wanted) and wanted.any()
+        assert found.squeeze().stride() == factor.squeeze().stride()
+
+
 @pytest.mark.parametrize(("rank", "updates"), [(16, 0), (3, 2)])
 def test_on_hopper_an_update_of_whole_vectors_stays_out_of_memory(rank, updates):
     experts = random_experts(128, 2048, 768, torch.bfloat16, "meta")

@@ -4,8 +4,9 @@ PEFT's are float32, and in its b, neighbouring elements belong to different expe
 into its workspace, so no copy is kept between the passes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import triton
@@ -32,23 +33,46 @@ def _converted(factor: Buffer, dtype: torch.dtype) -> Buffer:
 
 
 def converting_launches(experts: ExpertWeights | None, dtype: torch.dtype) -> Iterator[Launch]:
-    for lora in filter(None, (experts.gate_up.lora, experts.down.lora) if experts else ()):
-        for factor in (lora.a, lora.b):
-            if (out := _converted(factor, dtype)) is not factor:
-                count, rows, columns = factor.shape
-                arguments = {"factor": Stack(factor, *factor.strides), "out": out, "count": count}
-                arguments |= {"SIZE": rows * columns, "COLUMNS": columns}
-                blocks = ceil_div(count, _EXPERTS.value) * ceil_div(rows * columns, _ELEMENTS.value)
-                yield Launch(f"convert {factor.name}", convert_kernel, blocks, arguments)
+    adapters = filter(None, (experts.gate_up.lora, experts.down.lora) if experts else ())
+    pairs = [(factor, _converted(factor, dtype)) for lora in adapters for factor in (lora.a, lora.b)]
+    return copying_launches("convert the factors", [pair for pair in pairs if pair[0] is not pair[1]])
+
+
+class Copy(NamedTuple):
+    source: Stack
+    target: Stack
+    experts: int
+    first_block: int
+    rows: tl.constexpr
+    columns: tl.constexpr
+
+
+def copying_launches(name: str, pairs: Sequence[tuple[Buffer, Buffer]]) -> Iterator[Launch]:
+    """One launch for all pairs of a source and a target, since each is too small to fill the GPU for long."""
+    copies, blocks = [], 0
+    for pair in pairs:
+        experts, rows, columns = pair[0].shape
+        source, target = (Stack(each, *each.strides) for each in pair)
+        copies.append(Copy(source, target, experts, blocks, rows, columns))
+        blocks += ceil_div(experts, _EXPERTS.value) * ceil_div(rows * columns, _ELEMENTS.value)
+    if copies:
+        yield Launch(name, copy_kernel, blocks, {"copies": tuple(copies)})
 
 
 @triton.jit
-def convert_kernel(
-    factor: Stack, out: tl.tensor, count: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    across = tl.cdiv(SIZE, _ELEMENTS)
-    experts = tl.program_id(0) // across * _EXPERTS + tl.arange(0, _EXPERTS)[:, None]
-    places = tl.program_id(0) % across * _ELEMENTS + tl.arange(0, _ELEMENTS)[None, :]
-    live = (experts < count) & (places < SIZE)
-    values = tl.load(addresses_in(factor, experts, places // COLUMNS, places % COLUMNS), live)
-    tl.store(out + experts.to(tl.int64) * SIZE + places, values.to(tl.float32), live)
+def copy_kernel(copies: tl.tuple) -> None:
+    for place in tl.static_range(len(copies)):
+        _copy_tile(copies[place])
+
+
+@triton.jit
+def _copy_tile(copy: Copy) -> None:
+    SIZE: tl.constexpr = copy.rows * copy.columns
+    block, across = tl.program_id(0) - copy.first_block, tl.cdiv(SIZE, _ELEMENTS)
+    if block >= 0 and block < tl.cdiv(copy.experts, _EXPERTS) * across:
+        experts = block // across * _EXPERTS + tl.arange(0, _EXPERTS)[:, None]
+        places = block % across * _ELEMENTS + tl.arange(0, _ELEMENTS)[None, :]
+        rows, columns = places // copy.columns, places % copy.columns
+        live = (experts < copy.experts) & (places < SIZE)
+        values = tl.load(addresses_in(copy.source, experts, rows, columns), live)
+        tl.store(addresses_in(copy.target, experts, rows, columns), values.to(tl.float32), live)

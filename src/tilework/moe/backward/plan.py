@@ -9,7 +9,7 @@ from tilework.moe.backward import products
 from tilework.moe.backward.frozen import frozen_launches
 from tilework.moe.backward.kernel import LayoutWithEnds, route_weights_kernel, write_with_ends
 from tilework.moe.backward.problem import BackwardProblem
-from tilework.moe.factors import converting_launches
+from tilework.moe.factors import converting_launches, copying_launches
 from tilework.moe.plan import combine_launch
 from tilework.ops.gemm.common.packing import slice_width
 from tilework.ops.gemm.defaults import choose_gemm_policy, tile_height
@@ -107,6 +107,7 @@ def backward_launches(problem: BackwardProblem, policy: BackwardPolicy, gpu: Gpu
                 yield from product_launches(wgrad, tiles or _tiles(wgrad, tile_m, gpu), gpu)
         elif problem.wants(stage.name):
             yield from product_launches(stage.wgrad(), tiles or _tiles(stage.wgrad(), tile_m, gpu), gpu)
+    yield from copying_launches("lay out the gradients", problem.copies)
 
 
 def _dots(problem: BackwardProblem, tiles: GemmPolicy) -> Buffer | None:

@@ -1,5 +1,6 @@
 """What the backward pass of one set of experts computes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from tilework.ops.sorting.problem import Sort
 from tilework.runtime.buffer import Buffer
 from tilework.runtime.limits import check_count
 from tilework.runtime.problem import Problem, result
+
+_EXPERTS_LAST = 1, 2, 0
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,40 @@ class BackwardProblem(Problem):
 
     @property
     def gradients(self) -> dict[str, Buffer]:
-        """By name. That of a transposed tensor is computed transposed, so that both lie alike."""
+        """By name, where the kernels write them: in a result, or in workspace if `copies` lists it."""
+        return {name: written for name, written, _ in self._places()}
+
+    @property
+    def copies(self) -> list[tuple[Buffer, Buffer]]:
+        """From workspace to a result."""
+        return [(written, out.permute(2, 0, 1)) for _, written, out in self._places() if written is not out]
+
+    def _places(self) -> Iterator[tuple[str, Buffer, Buffer]]:
         like: dict[str, Any] = {"x": self.x, "weights": self.weights} | self.experts.trained
-        found = {}
         for place, name in enumerate(self.wanted.split()):
-            own = like[name].mT if is_transposed(like[name]) else like[name]
-            found[name] = result(place, own.shape, torch.float32 if name == "weights" else own.dtype)
-        return found
+            own, axes = like[name], axes_in_memory(name, like[name])
+            out = result(place, own.permute(*axes).shape, torch.float32 if name == "weights" else own.dtype)
+            # A block sums for one expert, so its stores would each touch a sector of their own.
+            is_staged = axes == _EXPERTS_LAST
+            yield name, Buffer.dense(f"gradient of {name}", own.shape, own.dtype) if is_staged else out, out
 
     def wants(self, *names: str) -> bool:
         return any(name in names for name in self.wanted.split())
 
     def results(self) -> tuple[Buffer, ...]:
-        return tuple(self.gradients.values())
+        return tuple(out for *_, out in self._places())
+
+
+def axes_in_memory(name: str, tensor: torch.Tensor | Buffer) -> tuple[int, ...]:
+    """A gradient's result has its axes in this order. So it lies as its tensor does, and is not copied."""
+    if is_transposed(tensor):
+        return 0, 2, 1
+    strides = tensor.strides if isinstance(tensor, Buffer) else tensor.stride()
+    is_pefts_b = name.endswith("lora_b") and strides[0] == 1 and tensor.shape[0] > 1
+    return _EXPERTS_LAST if is_pefts_b else tuple(range(tensor.ndim))
+
+
+def shaped_like(name: str, tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """A result, viewed in its tensor's shape."""
+    axes = axes_in_memory(name, tensor)
+    return out.permute(2, 0, 1) if axes == _EXPERTS_LAST else out.mT if axes == (0, 2, 1) else out

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from tilework.moe.backward.plan import BackwardPolicy, backward_launches, choose_backward_policy
-from tilework.moe.backward.problem import BackwardProblem
+from tilework.moe.backward.problem import BackwardProblem, shaped_like
 from tilework.moe.backward.twin import backward_on_cpu
 from tilework.moe.weights import TRAINED, ExpertWeights
-from tilework.ops.gemm.outer import is_transposed
 from tilework.ops.routing.gradients import logits_gradient
 from tilework.ops.sorting.twin import local_numbers, renumbered
 from tilework.runtime.gradients import Backward
@@ -88,10 +87,7 @@ def expert_gradients(
     gradients = BACKWARD(upstream.contiguous(), x, experts, *routes, " ".join(names))
 
     like = tensors | experts.trained
-    found = {
-        name: each.mT if is_transposed(like[name]) else each
-        for name, each in zip(names, gradients, strict=True)
-    }
+    found = {name: shaped_like(name, like[name], each) for name, each in zip(names, gradients, strict=True)}
     if "down_lora" in found and down.smooth is not None:
         found["down_lora"] = found["down_lora"] * down.smooth.unsqueeze(-2)
     return found

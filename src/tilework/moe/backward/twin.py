@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from tilework.moe.backward.frozen import through_frozen_on_cpu
+from tilework.moe.backward.problem import shaped_like
 from tilework.moe.weights import ExpertWeights, Projection
-from tilework.ops.gemm.outer import is_transposed
 from tilework.ops.gemm.twin import multiply
 from tilework.ops.sorting.twin import sort_on_cpu
 from tilework.pointwise import Program
@@ -23,12 +23,9 @@ def backward_on_cpu(
     shares: torch.Tensor | None,
     wanted: str,
 ) -> None:
-    results = {name: each.zero_() for name, each in zip(wanted.split(), out, strict=True)}
-    trained = experts.trained
-    found = {
-        name: each.mT if name in trained and is_transposed(trained[name]) else each
-        for name, each in results.items()
-    }
+    like = {"x": x, "weights": weights} | experts.trained
+    results = zip(wanted.split(), out, strict=True)
+    found = {name: shaped_like(name, like[name], each.zero_()) for name, each in results}
     total = torch.zeros(x.shape if "x" in found else (), dtype=torch.float32)
     activation, derivative = Program.parse(experts.activation), Program.parse(experts.derivative)
     order, counts = sort_on_cpu(ids, experts.sizes[0])
