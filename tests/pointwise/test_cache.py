@@ -260,3 +260,42 @@ def test_compiled_code_refuses_too(fn, cause):
         compiled(model)(torch.ones(2))
     with pytest.raises(TraceError, match=cause):
         compiled(model, fullgraph=False)(torch.ones(2))
+
+
+@pytest.mark.parametrize("derivative", [False, True])
+def test_after_a_graph_break_the_text_is_the_functions_own(derivative):
+    factor = 2.0
+
+    def breaking(x):
+        torch._dynamo.graph_break()
+        return torch.tanh(x) * factor
+
+    def text_of(x, fn):
+        return x + 1, trace(fn, ONE, derivative=derivative)
+
+    model = compiled(text_of, fullgraph=False)
+    for fn, factor in [(torch.relu, 2.0), (breaking, 2.0), (breaking, 3.0), (torch.sigmoid, 3.0)]:  # noqa: B007
+        assert model(torch.ones(2), fn)[1] == trace(fn, ONE, derivative=derivative)
+
+
+def test_after_a_graph_break_a_function_that_reads_its_data_is_refused():
+    compiled(lambda x: evaluate(trace(torch.relu, ONE), x))(torch.ones(2))
+    with pytest.raises(TraceError):
+        model = compiled(
+            lambda x: evaluate(trace(lambda y: y if y.max() > 0 else -y, ONE), x), fullgraph=False
+        )
+        model(torch.ones(2))
+
+
+@pytest.mark.parametrize("is_unpickled", [False, True])
+def test_a_program_that_never_ran_compiles(is_unpickled):
+    Program.parse.cache_clear()
+    program = Program.parse(trace(lambda x: torch.tanh(x) * x, ONE))
+    if is_unpickled:  # an older release stored these three alone
+        state, program = (
+            {key: vars(program)[key] for key in ("text", "steps", "results")},
+            object.__new__(Program),
+        )
+        program.__setstate__(state)
+    _, text = compiled(lambda x: (x + 1, trace(program, ONE, derivative=True)))(torch.ones(2))
+    assert text == trace(program, ONE, derivative=True)

@@ -31,7 +31,10 @@ _mailbox = threading.local()  # a compile-time callback has no way to return a v
 
 def trace_in_dynamo(
     fn: Function, dtypes: tuple[torch.dtype, ...], name: str, width: int | None, derivative: bool
-) -> str:
+) -> str | None:
+    """None if a graph break in `fn` has made Dynamo run this function instead of reading it."""
+    if not torch.compiler.is_dynamo_compiling():
+        return None
     runs = []
     for shape in probe_shapes(None if width is None else operator.index(width)):  # index() makes it static
         probes = [torch.ones(shape, dtype=dtype, device="cpu") for dtype in dtypes]
@@ -59,7 +62,7 @@ def _record_runs(context: Any) -> None:
 
 @torch.compiler.assume_constant_result
 def _collect() -> tuple[str, str]:
-    return _mailbox.outcome
+    return vars(_mailbox).pop("outcome")  # so that no later trace can take it for its own
 
 
 def _extract(probes: list[torch.fx.Proxy], results: list[torch.fx.Proxy]) -> Function:

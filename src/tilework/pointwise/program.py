@@ -46,6 +46,14 @@ class Program:
     steps: tuple[Step, ...] = field(compare=False, repr=False)
     results: tuple[int, ...] = field(compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        # Before Python 3.12, filling a cached_property takes a lock, which Dynamo cannot enter.
+        _ = self.inputs, self.outputs, self._sources, self._last_uses
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     @staticmethod
     @lru_cache(maxsize=1024)
     def parse(text: str) -> "Program":

@@ -7,6 +7,7 @@ import torch
 from tilework.pointwise.fingerprint import fingerprint
 from tilework.pointwise.program import DTYPE_NAMES, DTYPES
 from tilework.pointwise.record import Function, probe_shapes, record
+from tilework.runtime import private
 
 CACHE_SIZE = 1024
 
@@ -33,7 +34,8 @@ def trace(
         from tilework.pointwise.dynamo import trace_in_dynamo
 
         _check(fn, dtypes, name)
-        return trace_in_dynamo(fn, dtypes, name, width, derivative)
+        text = trace_in_dynamo(fn, dtypes, name, width, derivative)
+        return text or private.disable_dynamo(trace)(fn, dtypes, name, width, derivative)
 
     summary = fingerprint(fn)
     key = (summary, dtypes, width, derivative, torch.get_default_dtype())
