@@ -33,6 +33,8 @@ def main(
     rate: float = 3e-4,
 ) -> None:
     """Teach MODEL a TEXT file, or a chapter of Python's manual. Writes OUT/adapter and OUT/merged."""
+    if (out / "merged").exists():
+        raise SystemExit(f"{out} holds an earlier run; choose another folder.")
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokens = tokenizer(text.read_text() if text else topics["specialnames"], return_tensors="pt").input_ids[0]

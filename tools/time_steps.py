@@ -9,15 +9,6 @@ _STEPS, _TURNS = 8, 3
 _PAUSE = 0.06  # seconds. A GPU under steady load lowers its clocks
 
 
-def gpu_microseconds(step):
-    """The sum of one step's kernels."""
-    time.sleep(_PAUSE)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-        torch.cuda.synchronize()
-    return sum(each.device_time for each in profile.events() if each.device_type.name == "CUDA")
-
-
 def wall_microseconds(step):
     time.sleep(_PAUSE)
     start = time.perf_counter()
@@ -25,6 +16,13 @@ def wall_microseconds(step):
         step()
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / _STEPS * 1e6
+
+
+def gpu_microseconds(step):
+    """The sum of a step's kernels, in the same burst, so that the card slows as much for both."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        wall_microseconds(step)
+    return sum(each.device_time for each in profile.events() if each.device_type.name == "CUDA") / _STEPS
 
 
 def times_in_turns(steps):

@@ -259,6 +259,33 @@ def test_peft_still_refuses(pair, setting, value):
     assert list(pair[0].state_dict()) == keys
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"modules_to_save": ["experts"]},
+            "modules_to_save has 'experts', which holds the quantised experts",
+        ),
+        ({"modules_to_save": ["lm_head", "mlp"]}, "modules_to_save has 'mlp'"),
+        ({"targets": [*BOTH, "experts.down_proj_bias"]}, "target_parameters has 'experts.down_proj_bias'"),
+        ({"targets": [*BOTH, "gate_up_proj_bias"]}, "the biases of quantised experts take no adapter"),
+    ],
+)
+def test_what_cannot_train_on_quantised_experts_is_refused(opened, settings, message):
+    model, _ = opened("gpt-oss-split")
+    before = logits(model), list(model.state_dict())
+    with pytest.raises(ValueError, match=message):
+        adapted(model, lora(**settings))
+    assert torch.equal(logits(model), before[0]) and list(model.state_dict()) == before[1]
+
+
+def test_preparing_for_kbit_training_turns_on_checkpointing_and_keeps_the_dtype(opened):
+    model = peft.prepare_model_for_kbit_training(opened("act-order")[0].bfloat16())
+    assert model.is_gradient_checkpointing and model.dtype == torch.bfloat16
+    adapted(model).train()(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+    assert all(each.grad.any() for each in model.parameters() if each.requires_grad)
+
+
 def test_mixed_batches_are_still_refused(pair):
     with pytest.raises(ValueError, match="does not support mixed"):
         adapted(pair[0]).eval()(TOKENS, adapter_names=["default", "__base__"])

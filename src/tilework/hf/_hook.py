@@ -154,7 +154,8 @@ def _projection(module: ExpertsModule, name: str) -> torch.Tensor:
     if not isinstance(weight, torch.Tensor):
         raise _refusal(module, f"it has no tensor named {name}")
     if weight.dtype not in _DTYPES:
-        raise _refusal(module, f"its {name} is {weight.dtype}, not unquantised bfloat16, float16 or float32")
+        reason = f"its {name} is {weight.dtype}, not unquantised bfloat16, float16 or float32"
+        raise _refusal(module, reason, "open a quantised checkpoint with tilework.hf.load")
     return weight.mT if module.is_transposed else weight
 
 
@@ -174,8 +175,7 @@ def _trace_activation(module: ExpertsModule, width: int, derivative: bool = Fals
     return trace(activation, (torch.float32, torch.float32), f"{owner}._apply_gate", width, derivative)
 
 
-def _refusal(module: ExpertsModule, reason: str) -> ValueError:
-    return ValueError(
-        f"Tilework cannot run {type(module).__name__} because {reason}; "
-        "choose a stock experts implementation, such as eager."
-    )
+def _refusal(
+    module: ExpertsModule, reason: str, advice: str = "choose a stock experts implementation, such as eager"
+) -> ValueError:
+    return ValueError(f"Tilework cannot run {type(module).__name__} because {reason}; {advice}.")

@@ -1,4 +1,4 @@
-"""What a transformers model does differently once it has quantised experts: saving, and counting."""
+"""What a transformers model does differently once it has quantised experts: saving, counting, training."""
 
 import functools
 import math
@@ -36,6 +36,12 @@ class WithQuantizedExperts:
             for each in projections
         )
         return ours + _stock(type(self)).num_parameters(self, only_trainable, exclude_embeddings)
+
+    @property
+    def hqq_quantized(self: Any) -> bool:
+        """PEFT's `prepare_model_for_kbit_training` alone reads this. It knows quantisers by name, and for
+        any other would widen the model to float32 and leave checkpointing off."""
+        return _holds_experts(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (_stock(type(self)),), self.__getstate__()

@@ -82,17 +82,42 @@ def _adapter(wrapper: Wrapper, names: Iterable[str]) -> Adapter | None:
     return Adapter(torch.cat(a, 1), torch.cat(b, 2), 1.0)
 
 
-def _inject_adapter(stock: Any, tuner: Any, model: torch.nn.Module, *args: Any, **keywords: Any) -> Any:
+def _inject_adapter(
+    stock: Any, tuner: Any, model: torch.nn.Module, adapter_name: str, *args: Any, **keywords: Any
+) -> Any:
     """PEFT looks for its targets among the parameters, so quantised experts have stand-ins meanwhile."""
+    _refuse_frozen_targets(model, tuner.peft_config[adapter_name])
     dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
     try:
         for experts, name in _quantized_weights(model):
             setattr(experts, name, torch.nn.Parameter(_stand_in(experts, name, dtype), requires_grad=False))
-        return stock(tuner, model, *args, **keywords)
+        return stock(tuner, model, adapter_name, *args, **keywords)
     finally:
         for experts, name in _quantized_weights(model):  # again, since PEFT may have copied some
             if hasattr(experts, name):
                 delattr(experts, name)
+
+
+def _refuse_frozen_targets(model: torch.nn.Module, config: Any) -> None:
+    """On float experts these would train, and here PEFT would pass over them in silence."""
+    for name, experts in model.named_modules():
+        if not isinstance(experts, ModelExperts):
+            continue
+        path = f".{name.replace('.base_layer', '')}."
+        for target in config.modules_to_save or ():
+            if f".{target}." in path:
+                raise ValueError(
+                    f"modules_to_save has {target!r}, which holds the quantised experts {path.strip('.')}; "
+                    "name their weights in target_parameters, and any router by itself."
+                )
+        first = "gate_" * experts.gated + "up_proj_bias"
+        for bias, tensor in ((first, experts.gate_up_bias), ("down_proj_bias", experts.down_bias)):
+            for target in config.target_parameters or ():
+                if tensor is not None and (path + bias).endswith(f".{target}"):
+                    raise ValueError(
+                        f"target_parameters has {target!r}, but the biases of quantised experts take no "
+                        "adapter; leave it out, or load the model in floats."
+                    )
 
 
 def _quantized_weights(model: torch.nn.Module) -> list[tuple[ModelExperts, str]]:

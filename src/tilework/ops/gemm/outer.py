@@ -41,7 +41,7 @@ def is_transposed(stack: torch.Tensor | Buffer) -> bool:
 def outer_product(
     name: str, a: Term, b: Term, out: Buffer, ends: Buffer, routes: Buffer | None = None
 ) -> Product:
-    """`a` and `b` hold a row for each place of K, or gather one through `routes`. `out` is dense."""
+    """`a` and `b` hold a row for each place of K, or gather one through `routes`. `out`'s groups adjoin."""
     rows, k = out.shape[0] * out.shape[1], (routes or a.buffer.permute(1, 2)).shape[0]
     left, right = (each.buffer.view((1, k, each.buffer.shape[2]), each.buffer.strides) for each in (a, b))
     stacked = Term.of(out.view((rows, out.shape[2]), out.strides[1:]))
