@@ -27,8 +27,11 @@ test-vllm: $(VLLMS:=/.ready)
 # On a GPU. Without PyTorch's allocator, each tensor is an allocation whose edges the tool can see.
 # racecheck only reports: docs/architecture.md says what it is known to find.
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name 'regex=_kernel$$'
+MEMCHECKED := tests/test_properties.py tests/formats/test_decoding.py \
+	$(patsubst %,tests/moe/test_%.py,training low_rank decoding block_scales)
+# The chain of overlapping calls captures a CUDA graph, which needs the allocator.
 sanitize: $(READY)
-	$(SANITIZE) --tool memcheck --error-exitcode 1 $(BIN)/pytest -q -m gpu tests/test_properties.py
+	$(SANITIZE) --tool memcheck --error-exitcode 1 $(BIN)/pytest -q -m gpu -k "not chain" $(MEMCHECKED)
 	$(SANITIZE) --tool racecheck $(BIN)/pytest -q -m gpu tests/test_properties.py
 
 lint: $(READY)
