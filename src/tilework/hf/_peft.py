@@ -110,20 +110,24 @@ def _refuse_frozen_targets(model: torch.nn.Module, config: Any) -> None:
                     f"modules_to_save has {target!r}, which holds the quantised experts {path.strip('.')}; "
                     "name their weights in target_parameters, and any router by itself."
                 )
-        first = "gate_" * experts.gated + "up_proj_bias"
-        for bias, tensor in ((first, experts.gate_up_bias), ("down_proj_bias", experts.down_bias)):
-            for target in config.target_parameters or ():
-                if tensor is not None and (path + bias).endswith(f".{target}"):
-                    raise ValueError(
-                        f"target_parameters has {target!r}, but the biases of quantised experts take no "
-                        "adapter; leave it out, or load the model in floats."
-                    )
+        biases = zip(_weight_names(experts), (experts.gate_up_bias, experts.down_bias), strict=True)
+        paths = [f"{path}{weight}_bias" for weight, bias in biases if bias is not None]
+        for target in config.target_parameters or ():
+            if any(each.endswith(f".{target}") for each in paths):
+                raise ValueError(
+                    f"target_parameters has {target!r}, but the biases of quantised experts take no "
+                    "adapter; leave it out, or load the model in floats."
+                )
+
+
+def _weight_names(experts: ModelExperts) -> tuple[str, str]:
+    """The original's, in its order, which decides how the wrappers nest, and so a file's keys."""
+    return "gate_up_proj" if experts.gated else "up_proj", "down_proj"
 
 
 def _quantized_weights(model: torch.nn.Module) -> list[tuple[ModelExperts, str]]:
-    """By the original's names and in its order, which decides how the wrappers nest, and so a file's keys."""
     layers = [each for each in model.modules() if isinstance(each, ModelExperts)]
-    return [(each, name) for each in layers for name in ("gate_" * each.gated + "up_proj", "down_proj")]
+    return [(each, name) for each in layers for name in _weight_names(each)]
 
 
 def _stand_in(experts: ModelExperts, name: str, dtype: torch.dtype) -> torch.Tensor:
