@@ -40,7 +40,7 @@ def export_with_compressed_tensors(folder, scheme, ignore=()):
     for key, tensor in holder.state_dict().items():
         stacks.setdefault(re.sub(r"(?<=put_linear)\.\d+", "", key), []).append(tensor)
     tensors |= {key: torch.stack(parts) if "put_linear" in key else parts[0] for key, parts in stacks.items()}
-    save_file(tensors, folder / "model.safetensors")
+    save_file({key: each.contiguous() for key, each in tensors.items()}, folder / "model.safetensors")
 
 
 def export_as_deepseek(folder):
